@@ -1,0 +1,78 @@
+"""A runtime for message subscribers. Plugin authors start at `ackwire.broker`."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from ackwire.contract import NORMAL, Code, CoreCode, Response
+from ackwire.errors import (
+    AckwireError,
+    BrokerError,
+    BrokerRefused,
+    ConfigError,
+    ConnectionLost,
+    HandlerHung,
+    NotAnswered,
+    Permanent,
+    PublishError,
+    Stalled,
+    StartRefused,
+    Unavailable,
+    VerbFailed,
+)
+
+if TYPE_CHECKING:
+    from ackwire.broker import Broker
+    from ackwire.message import Batch, Message, Outgoing
+    from ackwire.publisher import Publisher
+    from ackwire.runtime.app import App, serve
+    from ackwire.runtime.status import Status
+    from ackwire.subscriber import Subscriber
+
+# These need pydantic or asyncio, so they load on first use and `import ackwire` stays light.
+_LAZY = {
+    "App": "ackwire.runtime.app",
+    "Batch": "ackwire.message",
+    "Broker": "ackwire.broker",
+    "Message": "ackwire.message",
+    "Outgoing": "ackwire.message",
+    "Publisher": "ackwire.publisher",
+    "Status": "ackwire.runtime.status",
+    "Subscriber": "ackwire.subscriber",
+    "serve": "ackwire.runtime.app",
+}
+
+__all__ = [
+    "NORMAL",
+    "AckwireError",
+    "App",
+    "Batch",
+    "Broker",
+    "BrokerError",
+    "BrokerRefused",
+    "Code",
+    "ConfigError",
+    "ConnectionLost",
+    "CoreCode",
+    "HandlerHung",
+    "Message",
+    "NotAnswered",
+    "Outgoing",
+    "Permanent",
+    "PublishError",
+    "Publisher",
+    "Response",
+    "Stalled",
+    "StartRefused",
+    "Status",
+    "Subscriber",
+    "Unavailable",
+    "VerbFailed",
+    "serve",
+]
+
+
+def __getattr__(name: str) -> object:
+    if name not in _LAZY:
+        raise AttributeError(f"module 'ackwire' has no attribute {name!r}")
+    globals()[name] = value = getattr(import_module(_LAZY[name]), name)
+    return value

@@ -1,0 +1,66 @@
+"""Every exception that ackwire raises, reports to `on_error`, or takes from a handler."""
+
+from ackwire.secrets import redact
+
+
+class AckwireError(Exception):
+    """The base of them all. Its text never holds a password."""
+
+    def __str__(self) -> str:
+        return redact(super().__str__())
+
+
+class ConfigError(AckwireError):
+    """The configuration, a handler or a plugin is wrong. Nothing has connected."""
+
+
+class Unavailable(AckwireError):
+    """Raise it when something the handler needs is down: calls pause and no attempt is used."""
+
+
+class Permanent(AckwireError):
+    """Raise it when a message can never succeed: the retries are skipped."""
+
+
+class BrokerError(AckwireError):
+    """Something went wrong at the broker."""
+
+
+class ConnectionLost(BrokerError, Unavailable):
+    """The broker is out of reach, or the subscription is gone. Connecting again may help."""
+
+
+class BrokerRefused(BrokerError):
+    """The broker said no, and would again: a wrong password, a missing permission."""
+
+
+class PublishError(BrokerError):
+    """The broker did not take a message."""
+
+
+class VerbFailed(BrokerError):
+    """A verb was accepted, but did not reach the broker."""
+
+
+class StartRefused(AckwireError):
+    """`on_start` refused or raised, so nothing was subscribed."""
+
+
+class NotAnswered(AckwireError):
+    """A handler meant to refuse a message and did not. The call counts as raising."""
+
+
+class Stalled(AckwireError):
+    """The subscriber is connected but can make no progress."""
+
+
+class HandlerHung(Stalled):
+    """A handler call has run for too long. The text holds its stack."""
+
+
+def describe(error: BaseException) -> str:
+    """One line for a log, a status or a dead letter."""
+    text = redact(str(error))
+    if isinstance(error, AckwireError) and text:
+        return text
+    return f"{type(error).__name__}: {text}" if text else type(error).__name__

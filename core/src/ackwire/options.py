@@ -1,0 +1,111 @@
+"""Building blocks for the configuration's tables, the core's and the plugins' alike."""
+
+import ssl
+from pathlib import Path
+from typing import Annotated, Any, Literal, get_args, get_origin
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    ConfigDict,
+    Field,
+    SecretStr,
+    ValidationInfo,
+    field_validator,
+)
+
+from ackwire.errors import ConfigError
+from ackwire.secrets import register_secret
+
+_YEAR_SECONDS = 365 * 86400
+
+
+def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
+    folder: Path = (info.context or {}).get("folder", Path.cwd())
+    return folder / path.expanduser()
+
+
+def _existing(path: Path) -> Path:
+    if not path.is_file():
+        raise ValueError(f"there is no file {path}")
+    return path
+
+
+def _registered(secret: SecretStr) -> SecretStr:
+    register_secret(secret.get_secret_value())
+    return secret
+
+
+LocalPath = Annotated[Path, AfterValidator(_beside_the_file)]
+"""A path that starts at the configuration file's folder."""
+LocalFile = Annotated[LocalPath, AfterValidator(_existing)]
+Secret = Annotated[SecretStr, AfterValidator(_registered)]
+Seconds = Annotated[float, Field(ge=0, le=_YEAR_SECONDS)]
+PositiveSeconds = Annotated[float, Field(gt=0, le=_YEAR_SECONDS)]
+
+
+class Options(BaseModel):
+    """A table that refuses unknown keys. Words of a `Literal` match in any letter case.
+
+    A field's docstring is its description, in `ackwire schema` and in the manual.
+    """
+
+    model_config = ConfigDict(
+        extra="forbid",
+        frozen=True,
+        hide_input_in_errors=True,
+        use_attribute_docstrings=True,
+        defer_build=True,
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        annotation = cls.model_fields[info.field_name or ""].annotation
+        kinds = [annotation, *get_args(annotation)]
+        if isinstance(value, bool) and not {bool, Any, object}.intersection(kinds):
+            raise ValueError("true or false does not fit here")
+        if isinstance(value, str):
+            for kind in kinds:
+                for word in get_args(kind) if get_origin(kind) is Literal else ():
+                    if str(word).lower() == value.strip().lower():
+                        return word
+        return value
+
+
+class Tls(Options):
+    ca_file: LocalFile | None = None
+    """Certificates to trust, in place of the system's."""
+    cert_file: LocalFile | None = None
+    """The client's certificate."""
+    key_file: LocalFile | None = None
+    """Its private key, if that is not in `cert_file`."""
+    key_password: Secret | None = None
+    """The password of that key."""
+    verify: bool = True
+    """Check the server's certificate and name."""
+
+    def context(self) -> ssl.SSLContext:
+        try:
+            context = ssl.create_default_context(cafile=self.ca_file)
+            if self.cert_file:
+                # An empty password keeps OpenSSL from prompting on the terminal.
+                password = self.key_password.get_secret_value() if self.key_password else ""
+                context.load_cert_chain(self.cert_file, self.key_file, password)
+        except OSError as error:
+            raise ConfigError(f"options.tls: cannot load the certificates: {error}") from error
+        if not self.verify:
+            context.check_hostname = False
+            context.verify_mode = ssl.CERT_NONE
+        return context
+
+
+class NetworkOptions(Options):
+    """The keys that every broker behind a socket has."""
+
+    heartbeat: PositiveSeconds = 10.0
+    """Seconds between signs of life. A silent connection is given up after about three."""
+    timeout: PositiveSeconds = 10.0
+    """Seconds to wait for a connection, or for the broker to answer a request."""
+    tls: Tls | None = None
+    """Certificates and verification."""

@@ -1,0 +1,1 @@
+"""Runs subscribers. A message's way: driver, desk (ledger and lanes), worker, desk, driver."""

@@ -1,0 +1,45 @@
+"""What `App.status()` reports."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+State = Literal["starting", "connecting", "running", "paused", "stopping", "stopped", "failed"]
+
+
+@dataclass(frozen=True)
+class Status:
+    """One subscriber at one moment. Counts run on across reconnects and restarts."""
+
+    name: str
+    broker: str
+    url: str
+    """Without its password."""
+    sources: tuple[str, ...]
+    state: State
+    connected: bool = False
+    stalled: str | None = None
+    """Why it makes no progress: a hung call, a window full of unanswered messages."""
+    failure: str | None = None
+    turned_ago: float = 0.0
+    """Seconds since the driver last came round, while it is connected."""
+    idle_for: float = 0.0
+    """Seconds that it has been subscribed with no work, a pending retry or delay included."""
+    received: int = 0
+    handled: int = 0
+    """Messages whose handler call returned."""
+    retries: int = 0
+    dead_letters: int = 0
+    reconnects: int = 0
+    responses: Mapping[tuple[str, int], int] = field(default_factory=dict)
+    """By verb and code, the runtime's own included. Unknown verbs count as `*UNKNOWN`."""
+    in_flight: int = 0
+    """Messages held: buffered, running, waiting for a retry, or unanswered."""
+    running: int = 0
+    """Handler calls under way."""
+    prefetch: int = 0
+    backlog: int | None = None
+    """Waiting at the broker, where it tells. Sampled only after `App.watch_backlog()`."""
+    details: Mapping[str, Any] = field(default_factory=dict)
+    errors: tuple[tuple[float, str], ...] = ()
+    """The last few, as Unix time and text."""

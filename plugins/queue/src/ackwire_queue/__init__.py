@@ -1,0 +1,1 @@
+"""A durable queue for ackwire, on SQLite or PostgreSQL."""
