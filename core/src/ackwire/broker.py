@@ -251,10 +251,10 @@ class Broker(ABC, Generic[OptionsT]):
         """The verbs, as they act in this mode and with these options."""
         return self.verbs
 
-    def check(self, subscription: Subscription) -> None:  # noqa: B027
+    def check(self, subscription: Subscription) -> None:
         """Refuse a subscription that cannot work."""
 
-    def check_beside(  # noqa: B027
+    def check_beside(
         self, subscription: Subscription, other: "Broker[Any]", theirs: Subscription
     ) -> None:
         """Refuse a clash with another subscriber of this plugin in the same file."""
