@@ -1,0 +1,103 @@
+"""What a plugin's author supplies: a way to see the broker that does not go through the plugin."""
+
+import uuid
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+from ackwire.message import Outgoing
+
+
+class Client(ABC):
+    """The broker's own client, for one test: a fresh source and a fresh group."""
+
+    scheme: ClassVar[str]
+    example_url: ClassVar[str | None] = None
+    """Any valid URL, if the plugin refuses a bare `scheme://`. Nothing connects to it."""
+    options: ClassVar[Mapping[str, Any]] = {}
+    """The plugin's options under test. With `scheme`, they decide which cases apply."""
+    hasty_options: ClassVar[Mapping[str, Any]] = {}
+    """Added where a test must outwait the broker: the shortest safe heartbeat and lease."""
+    patience: ClassVar[float] = 0.0
+    """Seconds after which, with `hasty_options`, the broker gives up on a silent subscriber."""
+
+    # What the broker can carry, where the plugin's declaration does not say.
+    has_headers: ClassVar[bool] = True
+    has_keys: ClassVar[bool] = True
+    has_null_bodies: ClassVar[bool] = False
+    has_null_headers: ClassVar[bool] = False
+    has_repeated_headers: ClassVar[bool] = False
+    has_binary_headers: ClassVar[bool] = False
+    flags_redelivery: ClassVar[bool] = True
+    """Whether a message that comes again has `redelivered` set."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder
+        """An empty folder, which counts as the configuration's."""
+        self.group = f"g{uuid.uuid4().hex[:12]}"
+        self.source = self.destination("in")
+
+    @property
+    @abstractmethod
+    def url(self) -> str:
+        """Where the subscriber connects."""
+
+    def destination(self, word: str) -> str:
+        """A name, valid on this broker, that no other test uses."""
+        return f"{self.group}-{word}"
+
+    @abstractmethod
+    def open(self) -> None:
+        """Create `source`, in one partition, so that it keeps for `group` what is sent from now."""
+
+    @abstractmethod
+    def send(self, messages: Sequence[Outgoing]) -> None:
+        """Publish in order and durably, and return once the broker has confirmed them all.
+
+        A header's value is text, or bytes or None if declared. Where the broker has no field for
+        the key, send `headers_with_key()`.
+        """
+
+    @abstractmethod
+    def held(self) -> int:
+        """How many messages of `source` the broker would still deliver to `group`, now or later.
+
+        Called only after the subscriber has gone, and repeatedly: it must consume nothing.
+        """
+
+    @abstractmethod
+    def create(self, destination: str) -> None:
+        """Make another destination, so that `read` finds what is published to it from now."""
+
+    @abstractmethod
+    def read(self, destination: str) -> list[Outgoing]:
+        """All that is there, oldest first; nothing if it is missing. It must consume nothing.
+
+        The key may be left in the headers, and their values may be text or bytes.
+        """
+
+    def dead_letters(self) -> list[Outgoing]:
+        """As `read`, for the default dead-letter destination. Only if the broker `stores`."""
+        return self.read(f"{self.group}.dead")
+
+    def revoke(self) -> None:
+        """Take from the running subscriber all that it holds, so that the broker sends it again.
+
+        Break its connection, start a rebalance, or end its leases. Optional.
+        """
+        raise NotImplementedError
+
+    def close(self) -> None:  # noqa: B027
+        """Disconnect, and remove what would burden later tests."""
+
+    def publish(self, *bodies: object) -> None:
+        """Send plain bodies to `source`."""
+        self.send([Outgoing(self.source, body) for body in bodies])
+
+    def subscriber(self, *, hasty: bool = False, **keys: Any) -> dict[str, Any]:
+        """A subscriber's table for this source and group. Given `options` are added to ours."""
+        options = {**self.options, **(self.hasty_options if hasty else {})}
+        options |= keys.pop("options", {})
+        table = {"url": self.url, "source": self.source, "group": self.group, "options": options}
+        return table | {"state_dir": str(self.folder / ".ackwire")} | keys

@@ -1,0 +1,102 @@
+"""A rig: one broker in one protocol version or mode, as the shared suites see it."""
+
+from pathlib import Path
+
+from ackwire.broker import Url
+from ackwire.testing.conformance import Client
+from tests.rigs.proxy import Proxy
+
+
+class Rig(Client):
+    """Write the methods of `Client`, `url_at`, and the optional faults that the broker can have.
+
+    The subscriber goes through `proxy`. The rig's own client goes straight to the server, and
+    must work again after the server has restarted.
+    """
+
+    name = ""
+    """The test id. It starts with the plugin's name, as in `nats-pull`."""
+    server_type = None
+    """A `Server` subclass; None where the broker is only a file."""
+
+    def __init__(self, folder, server=None):
+        self.server = server
+        self.proxy = server and self.open_proxy()
+        super().__init__(folder)
+
+    def open_proxy(self):
+        return Proxy(self.server.port)
+
+    def url_at(self, port):
+        """The URL, with working credentials, of this broker on that loopback port."""
+        raise NotImplementedError
+
+    @property
+    def url(self):
+        return self.url_at(self.proxy.port)
+
+    def revoke(self):
+        """Override it where a broken connection is not enough, or there is none."""
+        self.proxy.drop()
+
+    # Optional. A test that needs one is collected only for the rigs that define it.
+
+    def wrong_password(self):
+        """Keys for `subscriber()`, such as `url`, that hold the wrong password `WRONG_PASSWORD`."""
+        raise NotImplementedError
+
+    def forbidden(self):
+        """Keys for `subscriber()` with a user who may connect, but may not read the source."""
+        raise NotImplementedError
+
+    def delete_source(self):
+        """Delete the queue, stream, group or consumer. The test later calls `open` again."""
+        raise NotImplementedError
+
+    def send_with_gaps(self, messages):
+        """As `send`, but leave holes in the offsets: between the messages, and after the last."""
+        raise NotImplementedError
+
+    def add_partitions(self):
+        """Give the empty source four partitions. `send` then spreads messages by key."""
+        raise NotImplementedError
+
+    @classmethod
+    def can(cls, ability):
+        """`server`, an optional method's name, or a true attribute of the rig or its `Broker`."""
+        if ability == "server":
+            return cls.server_type is not None
+        if ability == "acknowledges":
+            return any(verb.name == "*ACK" for verb in cls.declared().verbs_for("manual"))
+        value = getattr(cls if hasattr(cls, ability) else cls.declared(), ability)
+        return value is not getattr(Rig, ability) if callable(value) else bool(value)
+
+    @classmethod
+    def declared(cls):
+        from ackwire.discovery import load_broker
+
+        plugin = load_broker(cls.scheme)
+        options = plugin.options_model.model_validate(cls.options)
+        return plugin(Url.parse(cls.example_url or f"{cls.scheme}://"), options, Path.cwd())
+
+    @classmethod
+    def plugin(cls):
+        return cls.__module__.rpartition(".")[2]
+
+    def __enter__(self):
+        try:
+            self.open()
+        except BaseException:
+            if self.proxy:
+                self.proxy.close()
+            raise
+        return self
+
+    def __exit__(self, *_):
+        if self.proxy:
+            self.proxy.close()
+            self.server.start()
+        self.close()
+
+
+WRONG_PASSWORD = "not-the-s3cret"
