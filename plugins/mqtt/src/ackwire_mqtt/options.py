@@ -1,0 +1,42 @@
+"""The keys of a subscriber's or publisher's `options`."""
+
+from typing import Annotated, Final, Literal, Self
+
+from pydantic import Field, model_validator
+
+from ackwire.broker import NetworkOptions
+
+MOST_IN_FLIGHT: Final = 65535
+NEVER: Final = 2**32 - 1
+
+
+class MqttOptions(NetworkOptions):
+    version: Literal[5, 3] = 5
+    """The protocol: 5, or 3 for 3.1.1."""
+    qos: Literal[0, 1, 2] = 1
+    """To subscribe and publish at. Subscribing at 2 needs `ack = "on_receipt"`."""
+    client_id: str | None = Field(None, min_length=1)
+    """Names the session; by default the `group`. Each replica needs its own."""
+    share: bool | str = False
+    """Split the messages between replicas: true shares under the `group`, or give a name."""
+    session_expiry: Annotated[int, Field(ge=0, lt=NEVER)] | Literal["never"] = "never"
+    """Seconds that the broker keeps the session while disconnected. 3.1.1 has only 0 and never."""
+    retained: Literal["once", "always", "never"] = "once"
+    """When a source's retained messages are handled: once per session, or at each connection."""
+    window: int | None = Field(None, ge=1, le=MOST_IN_FLIGHT)
+    """Unacknowledged messages at which the broker stops: 65535 is asked for on version 5; on
+    3.1.1 the broker's own setting decides, and 20 is assumed."""
+    retain: bool = False
+    """Publish with the retain flag."""
+    drop_headers: bool = False
+    """On 3.1.1, publish without a message's key and headers in place of refusing it."""
+
+    @model_validator(mode="after")
+    def _expiry_fits_the_version(self) -> Self:
+        if self.version == 3 and self.session_expiry not in (0, "never"):
+            raise ValueError('session_expiry must be 0 or "never" with version = 3')
+        return self
+
+    @property
+    def in_flight(self) -> int:
+        return self.window or (MOST_IN_FLIGHT if self.version == 5 else 20)
