@@ -1,0 +1,67 @@
+"""What the plugin declares."""
+
+from pathlib import Path
+from typing import Any
+
+from ackwire.broker import Broker, ConfigError, Consumer, Link, Producer, Purpose, Subscription, Url
+from ackwire_rabbitmq.consumer import RabbitConsumer
+from ackwire_rabbitmq.options import LONGEST_NAME_BYTES, RabbitOptions
+from ackwire_rabbitmq.producer import RabbitProducer
+from ackwire_rabbitmq.session import Session
+from ackwire_rabbitmq.verbs import VERBS
+
+_NO_QUEUE_ARGUMENTS: dict[str, Any] = {"queue_type": None, "arguments": {}}
+_STRAIGHT_TO_A_QUEUE: dict[str, Any] = {"exchange": "", "exchanges": (), "bindings": ()}
+_LEFT_OUT: dict[Purpose, dict[str, Any]] = {
+    "publish": _NO_QUEUE_ARGUMENTS,
+    "replay": _STRAIGHT_TO_A_QUEUE,
+    "dead_letter": {
+        **_NO_QUEUE_ARGUMENTS,
+        **_STRAIGHT_TO_A_QUEUE,
+        "exclusive": False,
+        "consumer_arguments": {},
+    },
+}
+
+
+class RabbitBroker(Broker[RabbitOptions]):
+    api_version = 1
+    name = "RabbitMQ"
+    options_model = RabbitOptions
+    verbs = VERBS
+    rejects = True
+
+    def __init__(self, url: Url, options: RabbitOptions, folder: Path) -> None:
+        super().__init__(url, options, folder)
+        if url.query:
+            raise ConfigError("a RabbitMQ URL takes no query; such settings go in options")
+        if options.tls and url.scheme != "amqps":
+            raise ConfigError("options.tls needs a URL that starts with amqps://")
+        _check_length("virtual host", url.path)
+
+    def check(self, subscription: Subscription) -> None:
+        _check_length("queue", subscription.sources[0])
+
+    def dead_letter_destination(self, group: str, given: str | None) -> str:
+        destination = super().dead_letter_destination(group, given)
+        _check_length("dead-letter queue", destination)
+        return destination
+
+    def derive(self, purpose: Purpose) -> "RabbitBroker":
+        options = self.options.model_copy(update=_LEFT_OUT[purpose])
+        return type(self)(self.url, options, self.folder)
+
+    def consumer(self, subscription: Subscription, link: Link) -> Consumer:
+        session = Session(self.url, self.options, f"ackwire {subscription.name}")
+        with session.closed_on_error():
+            return RabbitConsumer(session, self.options, subscription, link)
+
+    def producer(self) -> Producer:
+        session = Session(self.url, self.options, "ackwire publisher")
+        with session.closed_on_error():
+            return RabbitProducer(session, self.options)
+
+
+def _check_length(what: str, name: str) -> None:
+    if len(name.encode()) > LONGEST_NAME_BYTES:
+        raise ConfigError(f"the name of a {what} must fit in {LONGEST_NAME_BYTES} bytes")

@@ -1,0 +1,231 @@
+"""Consumes one queue on one channel. The delivery tags end with it, and so does the consumer."""
+
+import math
+from collections.abc import Sequence
+from time import monotonic
+from typing import Any
+
+from pika import BasicProperties
+from pika.channel import Channel
+
+from ackwire.broker import (
+    Acks,
+    Action,
+    BrokerError,
+    ConnectionLost,
+    Consumer,
+    Depth,
+    Effect,
+    Link,
+    Message,
+    Subscription,
+)
+from ackwire_rabbitmq.feed import Feed
+from ackwire_rabbitmq.message import RabbitMessage
+from ackwire_rabbitmq.options import RabbitOptions
+from ackwire_rabbitmq.session import ChannelClosed, Session
+from ackwire_rabbitmq.topology import Topology, refusal
+
+_MOST_PREFETCH = 65535
+_PAUSED_AFTER_SECONDS = 0.5
+# Closing returns messages to their places, while a quorum queue puts a refused one last. So a
+# stopping consumer gives the close this long to come.
+_RELEASE_AFTER_SECONDS = 0.5
+# The server drops a connection on which one write is stuck for 30 seconds.
+_LONGEST_UNREAD_SECONDS = 10.0
+
+
+class RabbitConsumer(Consumer):
+    def __init__(
+        self, session: Session, options: RabbitOptions, subscription: Subscription, link: Link
+    ) -> None:
+        self._session = session
+        self._link = link
+        self._queue = queue = subscription.sources[0]
+        self._browsing = subscription.browsing
+        self._most = min(subscription.max_prefetch, _MOST_PREFETCH)
+        self._sip_seconds = min(options.heartbeat / 2, 1.0)
+        self._stream = link.open_stream(Acks.ANY_ORDER, queue)
+        self._arrived: list[Message] = []
+        self._last_tag = 0
+        self._unsettled = 0
+        self._pressed = False
+        """Whether the last fetch brought us near the prefetch limit."""
+        self._released: list[int] = []
+        """Tags that go back to the queue once `_release_at` has come."""
+        self._release_at: float | None = None
+        self._no_room_since = math.inf
+        self._paused = False
+        self._sip_at = self._gulp_at = 0.0
+        self._cancelled = False
+        self._backlog: int | None = None
+        try:
+            Topology(session, options).declare_source(queue)
+            self._channel = session.channel()
+            self._channel.add_on_cancel_callback(self._on_cancel)
+            prefetch = 0 if self._browsing else min(link.window, self._most)
+            self._feed = Feed(session, self._channel, queue, options, self._on_delivery, prefetch)
+        except ChannelClosed as closed:
+            raise refusal(closed) from closed
+        session.wake_on(link.doorbell)
+
+    def poll(self, room: int, timeout: float) -> list[Message]:
+        if self._release_at is not None:
+            timeout = self._release(self._release_at, timeout)
+        elif not self._browsing:
+            self._follow_window(room)
+        if room or self._release_at is not None or self._link.room_bytes > 0:
+            self._read(timeout)
+        else:
+            self._hold_back(timeout)
+        self._check()
+        if self._cancelled:
+            raise ConnectionLost(
+                f"RabbitMQ cancelled the consumer of {self._queue!r}: the queue was deleted or "
+                "has moved, or a message was held for longer than consumer_timeout"
+            )
+        return self._take()
+
+    def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
+        self._settling(messages)
+        if contiguous and not self._released:
+            self._channel.basic_ack(messages[-1].raw[0].delivery_tag, multiple=True)
+        else:
+            for message in messages:
+                self._channel.basic_ack(message.raw[0].delivery_tag)
+
+    def apply(self, action: Action, messages: Sequence[Message]) -> None:
+        self._settling(messages)
+        tags = [message.raw[0].delivery_tag for message in messages]
+        if action.effect is Effect.RELEASE and (self._browsing or self._release_at is not None):
+            self._released += tags
+            return
+        for tag in tags:
+            if action.effect is Effect.RELEASE:
+                self._channel.basic_nack(tag)
+            else:
+                # Of the two, only a reject counts towards a delivery limit on every version.
+                self._channel.basic_reject(tag, requeue=action.effect is Effect.REQUEUE)
+
+    def confirm(self, messages: Sequence[Message], timeout: float) -> None:
+        # An ack has no answer, but a channel works in order. This request changes nothing.
+        answers: list[object] = []
+        self._check()
+        self._channel.basic_qos(prefetch_count=self._feed.prefetch, callback=answers.append)
+        answered = self._session.within(timeout, lambda: answers or self._channel.is_closed)
+        self._check()
+        if not answered:
+            raise BrokerError(f"RabbitMQ did not confirm the acks within {timeout:g} s")
+
+    def stop(self) -> list[Message]:
+        self._release_at = monotonic() + _RELEASE_AFTER_SECONDS
+        return self._take()
+
+    def depth(self) -> Depth:
+        # Answered behind the deliveries that are on their way, so only ask if we can take those.
+        if self._link.room_bytes > 0:
+            self._backlog = self._feed.look().message_count
+        return Depth(self._backlog)
+
+    def close(self) -> None:
+        self._release_at = 0.0
+        self._session.close()
+
+    def _read(self, timeout: float) -> None:
+        session = self._session
+        session.rung = False
+        deadline = monotonic() + timeout
+        session.turn(0 if self._arrived else timeout)
+        while not (self._arrived or session.rung or self._cancelled) and self._channel.is_open:
+            if (left := deadline - monotonic()) <= 0:
+                break
+            session.turn(left)
+        self._gulp_at = deadline + _LONGEST_UNREAD_SECONDS
+
+    def _hold_back(self, timeout: float) -> None:
+        """Leave the socket unread, since a prefetch limit cannot count bytes.
+
+        Writing acks and heartbeats takes a turn of pika's loop, which reads a little too.
+        """
+        now = monotonic()
+        if now >= self._gulp_at:
+            self._session.within(0.1, lambda: self._arrived)
+            self._gulp_at = now + _LONGEST_UNREAD_SECONDS
+        if now >= self._sip_at:
+            self._session.turn(0)
+            self._sip_at = now + self._sip_seconds
+        if not self._arrived:
+            self._link.doorbell.wait(min(timeout, self._sip_at - now))
+
+    def _follow_window(self, room: int) -> None:
+        feed, held = self._feed, self._unsettled
+        wanted = min(self._link.window, self._most)
+        if room:
+            self._no_room_since = math.inf
+            if self._paused:
+                self._paused = False
+                feed.resize(wanted, self._served, idle=True)
+        elif not (held or self._paused):
+            self._no_room_since = min(self._no_room_since, monotonic())
+            if monotonic() - self._no_room_since > _PAUSED_AFTER_SECONDS:
+                self._paused = True
+                feed.resize(1, self._served, idle=True)
+        if self._paused or wanted == feed.prefetch:
+            return
+        if wanted > feed.prefetch:
+            worthwhile = wanted >= min(1.5 * feed.prefetch, self._most) and self._pressed
+        else:
+            # All that is on its way has to be read first, and must fit in the window.
+            worthwhile = 2 * wanted <= feed.prefetch <= held + wanted
+        if worthwhile:
+            self._pressed = False
+            feed.resize(wanted, self._served)
+
+    def _served(self, consumer_tag: str) -> bool:
+        return any(message.raw[0].consumer_tag == consumer_tag for message in self._arrived)
+
+    def _release(self, release_at: float, timeout: float) -> float:
+        """Return how long the poll may wait."""
+        if (left := release_at - monotonic()) > 0:
+            return min(timeout, left)
+        self._feed.cancel()
+        for tag in sorted(self._released):
+            self._channel.basic_nack(tag)
+        self._released.clear()
+        return timeout
+
+    def _take(self) -> list[Message]:
+        arrived, self._arrived = self._arrived, []
+        if arrived:
+            self._unsettled += len(arrived)
+            self._pressed = 2 * self._unsettled >= self._feed.prefetch
+            last_tag = arrived[-1].raw[0].delivery_tag
+            if skipped := last_tag - self._last_tag - len(arrived):
+                self._link.report(
+                    BrokerError(
+                        f"pika rejected {skipped} message(s) from {self._queue!r} unread, because "
+                        "their headers nest too deeply; only a dead-letter exchange keeps those"
+                    )
+                )
+            self._last_tag = last_tag
+        return arrived
+
+    def _settling(self, messages: Sequence[Message]) -> None:
+        self._check()
+        self._unsettled -= len(messages)
+        self._sip_at = 0.0
+
+    def _check(self) -> None:
+        self._session.check(self._channel)
+
+    def _on_delivery(
+        self, _channel: Channel, deliver: Any, properties: BasicProperties, body: bytes
+    ) -> None:
+        if self._release_at is None:
+            raw = (deliver, properties)
+            self._arrived.append(RabbitMessage(body, raw, self._stream, deliver.redelivered))
+        else:
+            self._released.append(deliver.delivery_tag)
+
+    def _on_cancel(self, _frame: object) -> None:
+        self._cancelled = True

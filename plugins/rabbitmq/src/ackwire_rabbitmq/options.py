@@ -1,0 +1,80 @@
+"""The keys of `options`."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pika.data import encode_table
+from pika.exceptions import AMQPError
+from pydantic import AfterValidator, Field, model_validator
+
+from ackwire.broker import NetworkOptions, Options, PositiveSeconds
+
+LONGEST_NAME_BYTES = 255
+
+
+def _short(name: str) -> str:
+    if len(name.encode()) > LONGEST_NAME_BYTES:
+        raise ValueError(f"must fit in {LONGEST_NAME_BYTES} bytes")
+    return name
+
+
+def _encodable(table: dict[str, Any]) -> dict[str, Any]:
+    try:
+        encode_table([], table)
+    except AMQPError as error:
+        raise ValueError(f"AMQP cannot carry this: {error!r}") from error
+    return table
+
+
+Key = Annotated[str, AfterValidator(_short)]
+Name = Annotated[Key, Field(min_length=1)]
+Table = Annotated[dict[str, Any], AfterValidator(_encodable)]
+
+
+class Exchange(Options):
+    name: Name
+    """The exchange's name."""
+    type: Name = "topic"
+    """`direct`, `fanout`, `topic`, `headers`, or a type that a server plugin adds."""
+    arguments: Table = Field({})
+    """Its arguments, such as `alternate-exchange`."""
+
+
+class Binding(Options):
+    exchange: Name
+    """An exchange that exists, or one from `exchanges`."""
+    key: Key = "#"
+    """The routing key, or a topic exchange's pattern."""
+    arguments: Table = Field({})
+    """What a `headers` exchange matches on."""
+
+
+class RabbitOptions(NetworkOptions):
+    queue_type: Literal["classic", "quorum"] | None = None
+    """The queue's type; by default whatever it has, or the server's choice for a new one."""
+    arguments: Table = Field({})
+    """The queue's arguments, such as `x-dead-letter-exchange`."""
+    exchanges: tuple[Exchange, ...] = ()
+    """Durable exchanges to declare."""
+    bindings: tuple[Binding, ...] = ()
+    """What to bind the source queue to."""
+    exclusive: bool = False
+    """Be the queue's only consumer. Another process keeps trying until this one has gone."""
+    consumer_arguments: Table = Field({})
+    """The consumer's arguments, such as `x-priority`."""
+    exchange: Key = ""
+    """Publish through this exchange. A destination is then a routing key, not a queue."""
+    blocked_timeout: PositiveSeconds = 60.0
+    """Seconds that a publish waits while the server is short of memory or disk."""
+
+    @model_validator(mode="after")
+    def _one_queue_type(self) -> Self:
+        kind = self.queue_arguments.get("x-queue-type")
+        if self.queue_type not in (None, kind):
+            raise ValueError("queue_type and the argument x-queue-type disagree")
+        if kind == "stream":
+            raise ValueError("a stream cannot take a message back; use a classic or quorum queue")
+        return self
+
+    @property
+    def queue_arguments(self) -> dict[str, Any]:
+        return ({"x-queue-type": self.queue_type} if self.queue_type else {}) | self.arguments

@@ -1,0 +1,218 @@
+"""Publishes persistent messages, and learns what became of each."""
+
+import logging
+from collections import Counter, deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pika import BasicProperties, spec
+from pika.channel import Channel
+from pika.data import decode_table, encode_table
+from pika.exceptions import AMQPError
+
+from ackwire.broker import BrokerRefused, ConnectionLost, Outgoing, Producer, PublishError
+from ackwire_rabbitmq.message import Properties
+from ackwire_rabbitmq.options import LONGEST_NAME_BYTES, RabbitOptions
+from ackwire_rabbitmq.session import ChannelClosed, Session
+from ackwire_rabbitmq.topology import Topology, refusal
+
+log = logging.getLogger("ackwire.rabbitmq")
+
+_WRITE_EVERY_BYTES = 32 * 1024
+_SLOWEST_BYTES_PER_SECOND = 2**20
+_MOST_KNOWN_QUEUES = 10_000
+# No queue has such a name, and the server calls a reply unroutable although it delivers it.
+_DIRECT_REPLY = "amq.rabbitmq.reply-to."
+
+
+class Unroutable(PublishError):
+    """No queue took the message."""
+
+
+class RabbitProducer(Producer):
+    def __init__(self, session: Session, options: RabbitOptions) -> None:
+        self._session = session
+        self._options = options
+        self._topology = Topology(session, options)
+        self._known_queues: set[str] = set()
+        self._messages: Sequence[Outgoing] = ()
+        self._refused: dict[int, PublishError] = {}
+        self._unconfirmed: dict[int, int] = {}
+        """Positions in `_messages`, by the channel's sequence number."""
+        self._returned: Counter[tuple[str, bytes, str]] = Counter()
+        try:
+            self._topology.declare_exchanges()
+        except ChannelClosed as closed:
+            raise refusal(closed) from closed
+        self._open_channel()
+
+    def send(self, messages: Sequence[Outgoing]) -> Mapping[int, PublishError]:
+        self._messages, self._refused = messages, {}
+        self._deliver(range(len(messages)))
+        if not self._options.exchange:
+            # These queues were deleted since we last looked.
+            again = [at for at, error in self._refused.items() if isinstance(error, Unroutable)]
+            for position in again:
+                self._known_queues.discard(messages[position].destination)
+                del self._refused[position]
+            self._deliver(sorted(again))
+        self._messages = ()
+        return self._refused
+
+    def create(self, destination: str) -> None:
+        if not self._options.exchange:
+            try:
+                self._topology.ensure_queue(destination)
+            except ChannelClosed as closed:
+                raise refusal(closed) from closed
+
+    def keep_alive(self) -> None:
+        self._session.turn(0)
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _open_channel(self) -> None:
+        self._channel = channel = self._session.channel()
+        self._sequence = 0
+        channel.add_on_return_callback(self._on_return)
+        self._session.call(channel, channel.confirm_delivery, self._on_confirm)
+
+    def _deliver(self, positions: Sequence[int]) -> None:
+        if not positions:
+            return
+        if not self._channel.is_open:
+            self._open_channel()
+        destinations = {self._messages[position].destination for position in positions}
+        unusable = {name: error for name in destinations if (error := self._prepare(name))}
+        for position in positions if unusable else ():
+            if error := unusable.get(self._messages[position].destination):
+                self._refused[position] = error
+        unsent = deque(position for position in positions if position not in self._refused)
+        try:
+            self._await_confirms(self._write(unsent))
+        except ChannelClosed as closed:
+            doubtful = [*self._unconfirmed.values(), *unsent]
+            self._unconfirmed.clear()
+            self._blame_returns(positions)
+            doubtful = [position for position in doubtful if position not in self._refused]
+            if closed.code == spec.ACCESS_REFUSED:
+                raise BrokerRefused(str(closed)) from closed
+            if closed.code == spec.NOT_FOUND or len(doubtful) == 1:
+                self._refused.update(dict.fromkeys(doubtful, PublishError(str(closed))))
+            else:
+                # The server does not say which message it minded.
+                for position in doubtful:
+                    self._deliver([position])
+        else:
+            self._blame_returns(positions)
+
+    def _blame_returns(self, positions: Sequence[int]) -> None:
+        """A return has no sequence number, so its message is found by what is in it."""
+        returned, self._returned = self._returned, Counter()
+        for position in positions if returned else ():
+            if position not in self._refused:
+                message = self._messages[position]
+                headers = _comparable(Properties(message, self._session.frame_bytes))
+                if returned[key := (message.destination, message.body, headers)]:
+                    returned[key] -= 1
+                    self._refused[position] = Unroutable(
+                        f"no queue takes {message.destination!r} "
+                        f"from the exchange {self._options.exchange!r}"
+                    )
+        if returned.total():
+            raise ConnectionLost("RabbitMQ returned a message, and it is unclear which")
+
+    def _prepare(self, destination: str) -> PublishError | None:
+        if destination in self._known_queues:
+            return None
+        if len(destination.encode(errors="replace")) > LONGEST_NAME_BYTES:
+            return PublishError(f"a destination must fit in {LONGEST_NAME_BYTES} bytes")
+        if self._options.exchange or destination.startswith(_DIRECT_REPLY):
+            return None
+        if not destination or "\n" in destination or "\r" in destination:
+            # The server would make a name up, or strip the line ends and declare another queue.
+            return PublishError(f"{destination!r} is not the name of a queue")
+        try:
+            self._topology.ensure_queue(destination)
+        except (ChannelClosed, UnicodeError) as error:
+            return PublishError(f"cannot create the queue {destination!r}: {error}")
+        if len(self._known_queues) >= _MOST_KNOWN_QUEUES:
+            self._known_queues.clear()
+        self._known_queues.add(destination)
+        return None
+
+    def _write(self, unsent: deque[int]) -> int:
+        """Publish them without waiting, and return their size."""
+        session, exchange = self._session, self._options.exchange
+        frame_bytes = session.frame_bytes
+        size = written = 0
+        session.check(self._channel)
+        while unsent:
+            position = unsent.popleft()
+            message = self._messages[position]
+            try:
+                self._channel.basic_publish(
+                    exchange,
+                    message.destination,
+                    message.body,
+                    Properties(message, frame_bytes),
+                    mandatory=not message.destination.startswith(_DIRECT_REPLY),
+                )
+            except PublishError as error:
+                self._refused[position] = error
+            except (AMQPError, ValueError) as error:
+                self._refused[position] = PublishError(f"AMQP cannot carry this: {error!r:.200}")
+            else:
+                self._sequence += 1
+                self._unconfirmed[self._sequence] = position
+                size += len(message.body) + 100
+                if size - written > _WRITE_EVERY_BYTES:
+                    # The server starts on these while we encode the next.
+                    written = size
+                    session.turn(0)
+                    session.check(self._channel)
+        return size
+
+    def _await_confirms(self, size: int) -> None:
+        session, unconfirmed = self._session, self._unconfirmed
+        patience = self._options.timeout + size / _SLOWEST_BYTES_PER_SECOND
+        while unconfirmed:
+            session.check(self._channel)
+            if reason := session.blocked:
+                log.warning("RabbitMQ holds publishers back: %s", reason)
+                if not session.within(self._options.blocked_timeout, lambda: not session.blocked):
+                    raise ConnectionLost(f"RabbitMQ holds publishers back: {reason}")
+            session.wait(
+                lambda: not unconfirmed or session.blocked or self._channel.is_closed, patience
+            )
+
+    def _on_confirm(self, frame: Any) -> None:
+        confirm, unconfirmed = frame.method, self._unconfirmed
+        last = confirm.delivery_tag
+        first = next(iter(unconfirmed), last) if confirm.multiple else last
+        for sequence in range(first, last + 1):
+            position = unconfirmed.pop(sequence, None)
+            if position is not None and isinstance(confirm, spec.Basic.Nack):
+                destination = self._messages[position].destination
+                self._refused[position] = PublishError(
+                    f"RabbitMQ did not store the message for {destination!r}: "
+                    "its queue is full or has failed"
+                )
+
+    def _on_return(
+        self,
+        _channel: Channel,
+        returned: spec.Basic.Return,
+        properties: BasicProperties,
+        body: bytes,
+    ) -> None:
+        self._returned[str(returned.routing_key), body, _comparable(properties)] += 1
+
+
+def _comparable(properties: BasicProperties) -> str:
+    """The headers as they read after a trip over the wire. The server takes BCC out."""
+    pieces: list[bytes] = []
+    encode_table(pieces, properties.headers)
+    headers = decode_table(b"".join(pieces), 0)[0]
+    return repr(sorted(repr(item) for item in headers.items() if item[0] != "BCC"))

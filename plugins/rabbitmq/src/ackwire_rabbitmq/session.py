@@ -1,0 +1,277 @@
+"""A pika connection whose loop turns only when its owner says so, with no thread of its own."""
+
+import contextlib
+import math
+import socket
+import ssl
+from collections.abc import Callable, Iterator
+from time import monotonic
+from typing import Any
+
+import pika
+from pika import exceptions, spec
+from pika.adapters.select_connection import IOLoop
+from pika.adapters.utils.connection_workflow import (
+    AMQPConnectionWorkflowFailed,
+    AMQPConnectorPhaseErrorBase,
+)
+from pika.channel import Channel
+
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell, Tls, Url
+from ackwire_rabbitmq.options import RabbitOptions
+
+_CLOSE_SECONDS = 2.0
+_LONGEST_HEARTBEAT_SECONDS = 65535
+# The runtime dead-letters an oversize message. Refusing it here would drop the connection instead.
+_LARGEST_BODY_BYTES = pika.ConnectionParameters.MAX_INBOUND_MESSAGE_BODY_SIZE_LIMIT
+
+
+class ChannelClosed(ConnectionLost):
+    """The server closed a channel, as it does to refuse a request."""
+
+    def __init__(self, code: int, text: str) -> None:
+        super().__init__(f"RabbitMQ answered {code} {text}")
+        self.code = code
+
+
+class _Loop(IOLoop):
+    """pika has no call that drops a connection whose peer does not answer the closing handshake."""
+
+    _socket: int | None = None
+
+    def add_handler(self, fd: int, handler: Callable[[int, int], None], events: int) -> None:
+        super().add_handler(fd, handler, events)
+        if events & IOLoop.WRITE:
+            self._socket = fd
+
+    def update_handler(self, fd: int, events: int) -> None:
+        super().update_handler(fd, events)
+        if events & IOLoop.WRITE:
+            self._socket = fd
+
+    def remove_handler(self, fd: int) -> None:
+        super().remove_handler(fd)
+        if fd == self._socket:
+            self._socket = None
+
+    def hang_up(self) -> None:
+        """Shut the socket down, so that pika sees its end and cleans up."""
+        if self._socket is not None:
+            with (
+                contextlib.suppress(OSError),
+                socket.socket(fileno=socket.dup(self._socket)) as copy,
+            ):
+                copy.shutdown(socket.SHUT_RDWR)
+
+
+class Session:
+    """Every wait in it is bounded, and raises `ConnectionLost` once the connection has failed."""
+
+    def __init__(self, url: Url, options: RabbitOptions, name: str) -> None:
+        self._timeout = options.timeout
+        # AMQP negotiates a timeout, in whole seconds, and each side beats twice within it.
+        self._heartbeat = min(math.ceil(2 * options.heartbeat), _LONGEST_HEARTBEAT_SECONDS)
+        self._closed_channels: dict[Channel, ChannelClosed] = {}
+        self._doorbell: Doorbell | None = None
+        self.rung = False
+        self.blocked: str | None = None
+        """Why the server reads nothing from publishers for now."""
+        secure = url.scheme == "amqps"
+        context = (options.tls or Tls()).context() if secure else None
+        for host, port in url.addresses(5671 if secure else 5672):
+            parameters = pika.ConnectionParameters(
+                host,
+                port,
+                url.path or "/",
+                pika.PlainCredentials(
+                    url.username or "guest", "guest" if url.password is None else url.password
+                ),
+                heartbeat=self._heartbeat,
+                ssl_options=pika.SSLOptions(context, host) if context else None,
+                socket_timeout=options.timeout,
+                stack_timeout=options.timeout,
+                client_properties={"connection_name": name},
+                max_inbound_message_body_size=_LARGEST_BODY_BYTES,
+            )
+            try:
+                self._connect(parameters)
+            except ConnectionLost as error:
+                failure = error
+            else:
+                return
+        raise failure
+
+    def _connect(self, parameters: pika.ConnectionParameters) -> None:
+        self._address = f"{parameters.host}:{parameters.port}"
+        self._failure: BrokerError | None = None
+        self._loop = _Loop()
+        self._loop.activate_poller()
+        self._heard, self._heard_at = 0, math.inf
+        self._connection = pika.SelectConnection(
+            parameters,
+            on_open_error_callback=self._on_close,
+            on_close_callback=self._on_close,
+            custom_ioloop=self._loop,
+        )
+        with self.closed_on_error():
+            self.wait(lambda: self._connection.is_open)
+        self._connection.add_on_connection_blocked_callback(self._on_blocked)
+        self._connection.add_on_connection_unblocked_callback(self._on_blocked)
+
+    @property
+    def frame_bytes(self) -> int:
+        """The most that a message's properties and headers may add up to."""
+        return self._connection.params.frame_max - 20
+
+    def wake_on(self, doorbell: Doorbell) -> None:
+        """End a `turn`, and set `rung`, when this rings."""
+        self._doorbell = doorbell
+        self._loop.add_handler(doorbell.fileno(), self._on_ring, IOLoop.READ)
+
+    def turn(self, timeout: float) -> None:
+        """Write what is due, and read what has come or comes first within `timeout`."""
+        if self._failure is None:
+            self._spin(min(timeout, self._heartbeat / 2))
+        if self._failure is None and self._connection.is_open:
+            # pika's own check adds five seconds to the timeout, and may need two rounds.
+            now = monotonic()
+            if self._connection.bytes_received != self._heard:
+                self._heard, self._heard_at = self._connection.bytes_received, now
+            elif now - self._heard_at > 1.5 * self._heartbeat:
+                self._fail(f"has been silent for {now - self._heard_at:.1f} s")
+        if self._failure:
+            raise self._failure
+
+    def within(self, seconds: float, done: Callable[[], object]) -> bool:
+        """Turn until `done()`, deaf to the doorbell. False if the time ran out."""
+        deadline = monotonic() + seconds
+        with self._deaf():
+            while not done():
+                if (left := deadline - monotonic()) <= 0:
+                    return False
+                self.turn(left)
+        return True
+
+    def wait(self, done: Callable[[], object], seconds: float | None = None) -> None:
+        """As `within`, but give up the connection if the time runs out."""
+        seconds = seconds or self._timeout
+        if not self.within(seconds, done):
+            raise self._fail(f"did not answer within {seconds:.1f} s")
+
+    def channel(self) -> Channel:
+        self.turn(0)
+        self._closed_channels.clear()
+        channel = self._connection.channel()
+        channel.add_on_close_callback(self._on_channel_close)
+        self.wait(lambda: channel.is_open or channel.is_closed)
+        self.check(channel)
+        return channel
+
+    def check(self, channel: Channel) -> None:
+        """Raise the reason if the channel can no longer be used."""
+        if self._failure or not channel.is_open:
+            raise (
+                self._failure
+                or self._closed_channels.get(channel)
+                or self._fail("closed a channel")
+            )
+
+    def call(
+        self, channel: Channel, method: Callable[..., object], *args: Any, **keywords: Any
+    ) -> Any:
+        """Make a request with one of the channel's methods, and return the answer."""
+        self.check(channel)
+        answers: list[Any] = []
+        method(*args, **keywords, callback=answers.append)
+        self.wait(lambda: answers or channel.is_closed)
+        if not answers:
+            self.check(channel)
+        return answers[0].method
+
+    @contextlib.contextmanager
+    def closed_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except BaseException:
+            self.close()
+            raise
+
+    def close(self) -> None:
+        if self._doorbell:
+            self._loop.remove_handler(self._doorbell.fileno())
+            self._doorbell = None
+        connection = self._connection
+        if not (connection.is_closed or connection.is_closing):
+            connection.close()
+        if not (self._failure or self.blocked):
+            self._spin_until_closed()
+        self._loop.hang_up()
+        self._spin_until_closed()
+        self._loop.close()
+
+    def _spin_until_closed(self) -> None:
+        deadline = monotonic() + _CLOSE_SECONDS
+        while not self._connection.is_closed and (left := deadline - monotonic()) > 0:
+            self._spin(left)
+
+    def _spin(self, timeout: float) -> None:
+        timer = self._loop.call_later(timeout, _nothing)
+        self._loop.poll()
+        self._loop.remove_timeout(timer)
+        self._loop.process_timeouts()
+
+    @contextlib.contextmanager
+    def _deaf(self) -> Iterator[None]:
+        # Only the driver clears the doorbell, so a wait that listened to it would spin.
+        if self._doorbell is None:
+            yield
+            return
+        self._loop.update_handler(self._doorbell.fileno(), 0)
+        try:
+            yield
+        finally:
+            self._loop.update_handler(self._doorbell.fileno(), IOLoop.READ)
+
+    def _fail(self, what: str) -> BrokerError:
+        self._failure = self._failure or ConnectionLost(f"RabbitMQ at {self._address} {what}")
+        return self._failure
+
+    def _on_ring(self, _descriptor: int, _events: int) -> None:
+        self.rung = True
+
+    def _on_blocked(self, _connection: object, frame: Any) -> None:
+        self.blocked = getattr(frame.method, "reason", None)
+
+    def _on_channel_close(self, channel: Channel, reason: Exception) -> None:
+        if isinstance(reason, exceptions.ChannelClosedByBroker):
+            self._closed_channels[channel] = ChannelClosed(reason.reply_code, reason.reply_text)
+
+    def _on_close(self, _connection: object, error: BaseException) -> None:
+        cause = _root_cause(error)
+        text = f"RabbitMQ at {self._address}: {cause}"
+        if isinstance(cause, exceptions.ConnectionClosed):
+            text = f"RabbitMQ at {self._address}: {cause.reply_code} {cause.reply_text}"
+        kind = BrokerRefused if _is_final(cause) else ConnectionLost
+        self._failure = self._failure or kind(text)
+
+
+def _nothing() -> None:
+    pass
+
+
+def _root_cause(error: BaseException) -> BaseException:
+    inner: object = error.__cause__ or next(iter(error.args), None)
+    if isinstance(error, AMQPConnectionWorkflowFailed):
+        inner = error.exceptions[-1]
+    elif isinstance(error, AMQPConnectorPhaseErrorBase):
+        inner = error.exception
+    return _root_cause(inner) if isinstance(inner, BaseException) else error
+
+
+def _is_final(cause: BaseException) -> bool:
+    if isinstance(cause, exceptions.ConnectionClosedByBroker):
+        full = "limit" in cause.reply_text and "is reached" in cause.reply_text
+        return cause.reply_code in (spec.ACCESS_REFUSED, spec.NOT_ALLOWED) and not full
+    if isinstance(cause, ssl.SSLError):
+        return isinstance(cause, ssl.SSLCertVerificationError) or "ALERT" in str(cause.reason)
+    return isinstance(cause, exceptions.AuthenticationError)
