@@ -1,0 +1,96 @@
+"""What the Kafka plugin declares."""
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+
+from ackwire.broker import (
+    COMMON_MODES,
+    STOP,
+    Action,
+    Broker,
+    Code,
+    ConfigError,
+    Effect,
+    Link,
+    Mode,
+    Param,
+    Reach,
+    Settler,
+    Subscription,
+    Url,
+    Verb,
+)
+from ackwire_kafka.consumer import KafkaConsumer
+from ackwire_kafka.options import KafkaOptions
+from ackwire_kafka.producer import KafkaProducer
+from ackwire_kafka.settings import Settings
+from ackwire_kafka.topics import is_pattern, pattern_fault, topic_fault
+
+
+class KafkaCode(Code):
+    WRONG_SLEEP = -20, "*NACK takes one parameter: milliseconds, as an integer of 0 or more"
+
+
+ACK = Verb(
+    "*ACK",
+    'acknowledge, with the earlier ones of its partition; of its fetch with `handling = "batch"`',
+    Action(Effect.ACK, Reach.STREAM),
+)
+NACK = Verb(
+    "*NACK",
+    "start no handler call during the sleep, then deliver it again first",
+    lambda sleep_ms: Action(Effect.REDELIVER, pause=sleep_ms / 1000),
+    (Param("sleep_ms", int, 0, negative=KafkaCode.WRONG_SLEEP, per_second=1000),),
+    wrong=KafkaCode.WRONG_SLEEP,
+)
+MANUAL_IMMEDIATE = Mode(
+    "manual_immediate", Settler.MANUAL, "the handler alone; `*ACK` commits before it returns"
+)
+
+
+class KafkaBroker(Broker[KafkaOptions]):
+    api_version = 1
+    name = "Kafka"
+    options_model = KafkaOptions
+    verbs = (ACK, NACK, STOP)
+    modes = (*COMMON_MODES, MANUAL_IMMEDIATE)
+    order_by = "key"
+    many_sources = True
+    fans_out = True
+
+    def __init__(self, url: Url, options: KafkaOptions, folder: Path) -> None:
+        super().__init__(url, options, folder)
+        self._settings = Settings(url, options, folder)
+
+    def verbs_for(self, ack: str) -> Iterable[Verb]:
+        accept, refuse, stop = ACK, NACK, STOP
+        if self.options.handling == "batch":
+            accept, refuse = accept.amended(reach=Reach.FETCH), refuse.amended(reach=Reach.FETCH)
+        if ack == MANUAL_IMMEDIATE.name:
+            accept = accept.amended(confirm=self.options.timeout)
+        if not self.options.stop_immediate:
+            stop = stop.amended(effect=Effect.STOP_AFTER_BATCH)
+        return accept, refuse, stop
+
+    def check(self, subscription: Subscription) -> None:
+        for source in subscription.sources:
+            if fault := pattern_fault(source) if is_pattern(source) else topic_fault(source):
+                raise ConfigError(f"source: {fault}")
+
+    def dead_letter_destination(self, group: str, given: str | None) -> str:
+        topic = super().dead_letter_destination(group, given)
+        if fault := topic_fault(topic):
+            raise ConfigError(f"dead_letter: {fault}")
+        return topic
+
+    def matches(self, source: str, destination: str) -> bool:
+        if is_pattern(source):
+            return re.search(source, destination) is not None
+        return source == destination
+
+    def consumer(self, subscription: Subscription, link: Link) -> KafkaConsumer:
+        return KafkaConsumer(self._settings, subscription, link)
+
+    def producer(self) -> KafkaProducer:
+        return KafkaProducer(self._settings)

@@ -1,0 +1,108 @@
+"""Connecting a client, and telling an outage from a refusal."""
+
+import re
+import time
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from confluent_kafka import Consumer, KafkaError, KafkaException, Producer
+
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost
+from ackwire_kafka.settings import Settings
+
+ClientT = TypeVar("ClientT")
+
+FORBIDDEN = frozenset(
+    {
+        KafkaError.TOPIC_AUTHORIZATION_FAILED,
+        KafkaError.GROUP_AUTHORIZATION_FAILED,
+        KafkaError.CLUSTER_AUTHORIZATION_FAILED,
+    }
+)
+MISSING = frozenset(
+    {
+        KafkaError.UNKNOWN_TOPIC_OR_PART,
+        KafkaError.UNKNOWN_TOPIC_ID,
+        KafkaError._UNKNOWN_TOPIC,
+        KafkaError._UNKNOWN_PARTITION,
+    }
+)
+_HOPELESS = FORBIDDEN | {
+    KafkaError.FENCED_INSTANCE_ID,
+    KafkaError.INCONSISTENT_GROUP_PROTOCOL,
+    KafkaError.INVALID_GROUP_ID,
+    KafkaError.INVALID_REGULAR_EXPRESSION,
+    KafkaError.INVALID_SESSION_TIMEOUT,
+    KafkaError.TOPIC_EXCEPTION,
+    KafkaError.UNSUPPORTED_ASSIGNOR,
+    KafkaError.UNSUPPORTED_VERSION,
+    KafkaError._AUTO_OFFSET_RESET,
+    KafkaError._INVALID_ARG,
+}
+# A connection that breaks during a handshake gets the same code as a refused handshake.
+_BROKE_OFF = re.compile(r"Local: (Broker transport failure|Timed out)|Disconnected")
+_BAD_CERTIFICATE = re.compile(r"certificate verify failed|verify broker certificate|alert number")
+_SLICE_SECONDS = 0.05
+
+
+def translate(error: KafkaError, subject: str = "Kafka") -> BrokerError:
+    """`BrokerRefused` where connecting again cannot help, else `ConnectionLost`."""
+    code, text = error.code(), error.str()
+    refused = (
+        code in _HOPELESS
+        or (code == KafkaError._AUTHENTICATION and not _BROKE_OFF.search(text))
+        or (code == KafkaError._SSL and _BAD_CERTIFICATE.search(text))
+    )
+    return (BrokerRefused if refused else ConnectionLost)(f"{subject}: {text}")
+
+
+class Connection:
+    """Listens to one client's `error_cb`, the only place where it tells of its connections."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._cause = "no answer"
+        self.failure: BrokerError | None = None
+        """Why the client is of no more use. Callbacks must not raise, so it waits here."""
+        self.down = False
+        """Whether every broker has been out of reach."""
+
+    def new_client(
+        self, kind: Callable[[dict[str, Any]], ClientT], properties: dict[str, Any]
+    ) -> ClientT:
+        try:
+            return kind(properties | {"error_cb": self._on_error})
+        except KafkaException as refusal:
+            raise BrokerRefused(f"Kafka: {refusal.args[0].str()}") from None
+
+    def wait(self, client: Consumer | Producer) -> None:
+        """Return once a broker has answered."""
+        deadline = time.monotonic() + self._settings.options.timeout
+        while True:
+            try:
+                client.cluster_id(timeout=_SLICE_SECONDS)
+                return
+            except KafkaException:
+                client.poll(0)
+            if self.down or time.monotonic() > deadline:
+                # The cause is queued just after the news that all brokers are down.
+                client.poll(_SLICE_SECONDS)
+                raise self.failure or self.outage()
+            if self.failure:
+                raise self.failure
+
+    def outage(self) -> ConnectionLost:
+        return ConnectionLost(f"cannot reach Kafka at {self._settings.brokers}: {self._cause}")
+
+    def fail(self, failure: BrokerError) -> None:
+        if not isinstance(self.failure, BrokerRefused):
+            self.failure = failure
+
+    def _on_error(self, error: KafkaError) -> None:
+        if error.code() == KafkaError._ALL_BROKERS_DOWN:
+            self.down = True
+        elif isinstance(failure := translate(error), BrokerRefused) or error.fatal():
+            self.fail(failure)
+        else:
+            # One broker of several: librdkafka logs it, and connects again by itself.
+            self._cause = error.str()

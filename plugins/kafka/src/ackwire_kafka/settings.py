@@ -1,0 +1,157 @@
+"""Turns the URL and the options into librdkafka's properties."""
+
+import logging
+import math
+from pathlib import Path
+from typing import Any
+
+from confluent_kafka import KafkaException, Producer
+
+from ackwire.broker import ConfigError, Tls, Url
+from ackwire_kafka.options import KafkaOptions
+
+DEFAULT_PORT = 9092
+LARGEST_MESSAGE_BYTES = 100_000_000
+"""Just under the largest request that a broker takes by default. Beyond that it hangs up."""
+_SHORTEST_SESSION_MS = 6000  # a broker's default group.min.session.timeout.ms
+_END_MARK = "ackwire.end.of.config"
+_FILE_KEYS = (".location", ".keytab", ".file")
+_log = logging.getLogger("ackwire.kafka")
+
+
+class _Logger:
+    """librdkafka calls `log(level, format, facility, client, text)` while a client is polled."""
+
+    def log(self, level: int, template: str, facility: str, *details: str) -> None:
+        # One table serves consumers and producers, and each warns of the other's properties.
+        _log.log(logging.DEBUG if facility == "CONFWARN" else level, template, facility, *details)
+
+
+def _ms(seconds: float, least: int, most: int) -> int:
+    return max(least, min(most, math.ceil(seconds * 1000)))
+
+
+class Settings:
+    """The properties of each kind of client. The user's `config` overrides any of them."""
+
+    def __init__(self, url: Url, options: KafkaOptions, folder: Path) -> None:
+        if url.path or url.query:
+            raise ConfigError(
+                "a Kafka URL is kafka://[user:password@]host[:port][,host...]: "
+                "the topic goes in source, and properties in options.config"
+            )
+        self.options = options
+        self._config = {
+            key: str(folder / Path(str(value)).expanduser())
+            if key.endswith(_FILE_KEYS) and value not in ("probe", "")
+            else value
+            for key, value in options.config.items()
+        }
+        _check_properties(self._config)
+        self.brokers = ",".join(
+            f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+            for host, port in url.addresses(DEFAULT_PORT)
+        )
+        self._common = {
+            "bootstrap.servers": self.brokers,
+            "client.id": "ackwire",
+            "logger": _Logger(),
+            "socket.keepalive.enable": True,
+            "socket.timeout.ms": _ms(3 * options.heartbeat, 1000, 300_000),
+            "socket.connection.setup.timeout.ms": _ms(options.timeout, 1000, 300_000),
+            "reconnect.backoff.max.ms": max(1000, int(self._config.get("reconnect.backoff.ms", 0))),
+            # Until then a missing topic is taken for one that is still being created.
+            "topic.metadata.propagation.max.ms": _ms(options.timeout / 3, 0, 30_000),
+            **_security(url, options.tls, self._config),
+        }
+        longest_gap_ms = int(self._config.get("max.poll.interval.ms", 300_000))
+        self.drain_seconds = min(options.revoke_timeout, 0.8 * longest_gap_ms / 1000)
+        """A longer wait in a rebalance would cost us the other partitions too."""
+        session_ms = min(_ms(3 * options.heartbeat, _SHORTEST_SESSION_MS, 300_000), longest_gap_ms)
+        self._session_ms = int(self._config.get("session.timeout.ms", session_ms))
+        self.session_seconds = self._session_ms / 1000
+
+    def admin(self) -> dict[str, Any]:
+        return self._common | self._config
+
+    def producer(self) -> dict[str, Any]:
+        ours = {
+            "acks": "all",
+            "enable.idempotence": True,
+            # The Java client's choice, so that a key lands where other producers put it.
+            "partitioner": "murmur2_random",
+            "message.timeout.ms": _ms(self.options.timeout, 100, 900_000),
+            "message.max.bytes": LARGEST_MESSAGE_BYTES,
+            # `send` waits for all that it queued, so its caller bounds the queue.
+            "queue.buffering.max.messages": 0,
+            "queue.buffering.max.kbytes": 2**31 - 1,
+            "delivery.report.only.error": True,
+        }
+        return self._common | ours | self._config
+
+    def consumer(self, group: str) -> dict[str, Any]:
+        ours = {
+            "group.id": group,
+            # librdkafka commits what `ack` has stored: on a timer, at a revoke and on closing.
+            "enable.auto.offset.store": False,
+            "enable.auto.commit": True,
+            "auto.commit.interval.ms": _ms(self.options.commit_interval, 1, 3_600_000),
+            "auto.offset.reset": "earliest",
+            "enable.partition.eof": True,
+            "topic.metadata.refresh.interval.ms": 30_000,
+            # A pattern that took in the commits would feed itself for ever.
+            "topic.blacklist": "^__consumer_offsets$",
+            # A short queue that is refilled promptly. A larger message still comes, alone.
+            "queued.min.messages": 10_000,
+            "queued.max.messages.kbytes": 16_384,
+            "fetch.max.bytes": 2 * 2**20,
+            "fetch.queue.backoff.ms": 10,
+            "receive.message.max.bytes": 1_000_000_000,
+        }
+        if str(self._config.get("group.protocol")).lower() != "consumer":
+            ours |= {
+                "partition.assignment.strategy": "cooperative-sticky",
+                "session.timeout.ms": self._session_ms,
+                # A member hears of a rebalance only in the answer to a heartbeat.
+                "heartbeat.interval.ms": max(1, min(1000, self._session_ms // 4)),
+            }
+        properties = self._common | ours | self._config
+        # It limits publishing, and a consumer refuses one above its fetch size.
+        properties.pop("message.max.bytes", None)
+        return properties
+
+
+def _check_properties(config: dict[str, Any]) -> None:
+    """Have librdkafka read them in order. An unknown last one stops it before a client starts."""
+    try:
+        Producer(config | {_END_MARK: ""})
+    except KafkaException as refusal:
+        if _END_MARK not in (reason := refusal.args[0].str()):
+            raise ConfigError(f"options.config: {reason}") from None
+    except (TypeError, ValueError) as refusal:
+        raise ConfigError(f"options.config: {refusal}") from None
+
+
+def _security(url: Url, tls: Tls | None, config: dict[str, Any]) -> dict[str, Any]:
+    properties: dict[str, Any] = {"sasl.username": url.username, "sasl.password": url.password}
+    if tls:
+        properties |= {
+            "ssl.ca.location": tls.ca_file,
+            "ssl.certificate.location": tls.cert_file,
+            "ssl.key.location": tls.key_file or tls.cert_file,
+            "ssl.key.password": tls.key_password and tls.key_password.get_secret_value(),
+            "enable.ssl.certificate.verification": tls.verify,
+            "ssl.endpoint.identification.algorithm": "https" if tls.verify else "none",
+        }
+    properties = {key: value for key, value in properties.items() if value is not None}
+    given = properties | config
+    if "sasl.username" in given:
+        properties["sasl.mechanism"] = "PLAIN"
+    # librdkafka would ignore credentials and certificates that the protocol does not ask for.
+    encrypted = any(key.startswith("ssl.") for key in given)
+    protocol = "ssl" if encrypted else "plaintext"
+    if any(key.startswith("sasl.") for key in given):
+        protocol = f"sasl_{protocol}"
+    if tls and "ssl" not in str(config.get("security.protocol", protocol)).lower():
+        raise ConfigError("options.tls asks for TLS, but security.protocol in options.config not")
+    return properties | {"security.protocol": protocol}

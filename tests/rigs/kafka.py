@@ -1,0 +1,369 @@
+"""Apache Kafka 4: one node in KRaft mode, from jars that Maven resolves on first use."""
+
+import base64
+import contextlib
+import fcntl
+import hashlib
+import logging
+import os
+import subprocess
+import uuid
+from pathlib import Path
+from typing import ClassVar
+
+from confluent_kafka import (
+    OFFSET_BEGINNING,
+    Consumer,
+    ConsumerGroupTopicPartitions,
+    KafkaError,
+    KafkaException,
+    Producer,
+    TopicPartition,
+)
+from confluent_kafka.admin import (
+    AclBinding,
+    AclOperation,
+    AclPermissionType,
+    AdminClient,
+    NewPartitions,
+    NewTopic,
+    OffsetSpec,
+    ResourcePatternType,
+    ResourceType,
+)
+
+from ackwire.broker import Outgoing
+from ackwire.testing import wait_until
+from tests.rigs.base import WRONG_PASSWORD, Rig
+from tests.rigs.proxy import Proxy
+from tests.rigs.server import HOST, Server, accepts, free_port, program
+from tests.rigs.tls import Certificates
+
+POM = Path(__file__).with_name("kafka.pom.xml")
+CACHE = Path(__file__).parents[2] / ".cache"
+PASSWORD = "kafka-s3cret"
+LARGEST_MESSAGE_BYTES = 32 * 2**20
+TIMEOUT = 60
+
+
+def jars():
+    """The folder of the server's jars. It appears whole, or not at all."""
+    folder = CACHE / f"kafka-{hashlib.sha256(POM.read_bytes()).hexdigest()[:12]}"
+    CACHE.mkdir(exist_ok=True)
+    with (CACHE / "kafka.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not folder.exists():
+            partial = folder.with_suffix(".partial")
+            maven = [program("mvn", "apt-get install maven"), "--batch-mode", "--quiet", "-f", POM]
+            goal = ["dependency:copy-dependencies", f"-DoutputDirectory={partial}"]
+            subprocess.run([*maven, *goal], check=True, cwd=CACHE)
+            partial.rename(folder)
+    return folder
+
+
+class KafkaServer(Server):
+    """`port` is plain and direct. The listener `proxied_port` sends clients to `advertised_port`.
+
+    `sasl_port` knows the users `app` and `limited`; `tls_port` wants a client certificate.
+    """
+
+    heavy = True
+    java_options = ("-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Xshare:auto")
+    """For a quick start. A benchmark replaces them."""
+
+    def __init__(self):
+        super().__init__()
+        self.proxied_port, self.advertised_port = free_port(), free_port()
+        self.sasl_port, self.tls_port, self._controller_port = free_port(), free_port(), free_port()
+        self._config = self.folder / "server.properties"
+
+    def prepare(self):
+        self.certificates = Certificates(self.folder / "tls")
+        keystore = self.folder / "tls" / "keystore.pem"
+        key = subprocess.check_output(["openssl", "pkey", "-in", self.certificates.server_key])
+        keystore.write_bytes(key + self.certificates.server_cert.read_bytes())
+        ports = {
+            "DIRECT": self.port,
+            "PROXIED": self.proxied_port,
+            "SASL": self.sasl_port,
+            "TLS": self.tls_port,
+            "CONTROLLER": self._controller_port,
+        }
+
+        def listeners(**changes):
+            return ",".join(f"{name}://{HOST}:{port}" for name, port in (ports | changes).items())
+
+        login = "org.apache.kafka.common.security.{} required {};".format
+        properties = {
+            "process.roles": "broker,controller",
+            "node.id": 1,
+            "log.dirs": self.folder / "data",
+            "controller.quorum.voters": f"1@{HOST}:{self._controller_port}",
+            "controller.listener.names": "CONTROLLER",
+            "inter.broker.listener.name": "DIRECT",
+            "listeners": listeners(),
+            "advertised.listeners": listeners(PROXIED=self.advertised_port),
+            "listener.security.protocol.map": "DIRECT:PLAINTEXT,PROXIED:PLAINTEXT,"
+            "CONTROLLER:PLAINTEXT,SASL:SASL_PLAINTEXT,TLS:SSL",
+            "sasl.enabled.mechanisms": "PLAIN,SCRAM-SHA-256",
+            "listener.name.sasl.plain.sasl.jaas.config": login(
+                "plain.PlainLoginModule", f'user_app="{PASSWORD}" user_limited="{PASSWORD}"'
+            ),
+            "listener.name.sasl.scram-sha-256.sasl.jaas.config": login(
+                "scram.ScramLoginModule", ""
+            ),
+            "ssl.keystore.type": "PEM",
+            "ssl.keystore.location": keystore,
+            "ssl.truststore.type": "PEM",
+            "ssl.truststore.location": self.certificates.ca,
+            "ssl.client.auth": "required",
+            "authorizer.class.name": "org.apache.kafka.metadata.authorizer.StandardAuthorizer",
+            "super.users": "User:ANONYMOUS;User:app",
+            "allow.everyone.if.no.acl.found": "true",
+            "auto.create.topics.enable": "false",
+            "message.max.bytes": LARGEST_MESSAGE_BYTES,
+            "offsets.topic.replication.factor": 1,
+            "offsets.topic.num.partitions": 1,
+            "transaction.state.log.replication.factor": 1,
+            "transaction.state.log.min.isr": 1,
+            "transaction.state.log.num.partitions": 1,
+            # Short timers, few threads and small files.
+            "group.initial.rebalance.delay.ms": 0,
+            "group.min.session.timeout.ms": 1000,
+            "group.consumer.min.heartbeat.interval.ms": 200,
+            "group.consumer.heartbeat.interval.ms": 200,
+            "group.consumer.min.session.timeout.ms": 3000,
+            "group.consumer.session.timeout.ms": 6000,
+            "broker.heartbeat.interval.ms": 200,
+            "broker.session.timeout.ms": 4000,
+            "num.network.threads": 1,
+            "num.io.threads": 2,
+            "background.threads": 2,
+            "log.cleaner.dedupe.buffer.size": 2 * 2**20,
+            "log.index.size.max.bytes": 2**20,
+        }
+        self._config.write_text("".join(f"{key}={value}\n" for key, value in properties.items()))
+        cluster = base64.b32encode(uuid.uuid4().bytes).decode()[:21] + "A"
+        scram = f"SCRAM-SHA-256=[name=app,password={PASSWORD}]"
+        storage = ["kafka.tools.StorageTool", "format", "-t", cluster, "-c", self._config]
+        done = subprocess.run(
+            [*self._java(), *storage, "-S", scram], capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stdout + done.stderr
+
+    def _java(self):
+        java = program("java", "apt-get install openjdk-17-jre-headless")
+        quiet = "-Dorg.slf4j.simpleLogger.defaultLogLevel=warn"
+        return [java, *self.java_options, quiet, "-cp", f"{jars()}{os.sep}*"]
+
+    def launch(self):
+        self.spawn([*self._java(), "kafka.Kafka", self._config])
+
+    def client(self, kind, **properties):
+        """One of confluent-kafka's own clients, on the direct listener. `_` stands for `.`."""
+        properties = {key.replace("_", "."): value for key, value in properties.items()}
+        address = {"bootstrap.servers": f"{HOST}:{self.port}", "reconnect.backoff.max.ms": 500}
+        return kind(address | {"logger": logging.getLogger(__name__)} | properties)
+
+    def ready(self):
+        """Once a group has a coordinator, which the first question also makes the broker create."""
+        if not accepts(self.port):
+            return False
+        with self.client(AdminClient) as admin:
+            asked = [ConsumerGroupTopicPartitions("probe")]
+            return admin.list_consumer_group_offsets(asked, request_timeout=5)["probe"].result()
+
+
+class Kafka(Rig):
+    name = "kafka"
+    scheme = "kafka"
+    server_type = KafkaServer
+    hasty_options: ClassVar = {
+        "heartbeat": 1,
+        "timeout": 3,
+        "config": {"session.timeout.ms": 3000, "max.poll.interval.ms": 4000},
+    }
+    patience = 4
+    has_null_bodies = has_null_headers = has_repeated_headers = has_binary_headers = True
+    flags_redelivery = False
+
+    def open_proxy(self):
+        return Proxy(self.server.proxied_port, port=self.server.advertised_port)
+
+    def url_at(self, port):
+        return f"kafka://{HOST}:{port}"
+
+    def open(self):
+        self.admin = self.server.client(AdminClient)
+        self.create(self.source)
+
+    def close(self):
+        ours = [topic for topic in self._topics() if topic.startswith(self.group)]
+        if ours:
+            for deleted in self.admin.delete_topics(ours).values():
+                deleted.result(TIMEOUT)
+        del self.admin
+
+    def _topics(self):
+        def listed():
+            with contextlib.suppress(KafkaException):
+                return self.admin.list_topics(timeout=5)
+
+        return wait_until(listed, "Kafka's metadata", TIMEOUT).topics
+
+    def partitions(self, topic):
+        found = self._topics().get(topic)
+        return [TopicPartition(topic, number) for number in found.partitions] if found else []
+
+    def create(self, destination, partitions=1, **config):
+        config = {key.replace("_", "."): str(value) for key, value in config.items()}
+        topic = NewTopic(destination, partitions, config=config)
+        try:
+            self.admin.create_topics([topic])[destination].result(TIMEOUT)
+        except KafkaException as error:
+            if error.args[0].code() != KafkaError.TOPIC_ALREADY_EXISTS:
+                raise
+        self._await_partitions(destination, partitions)
+
+    def add_partitions(self, count=4):
+        self.admin.create_partitions([NewPartitions(self.source, count)])[self.source].result()
+        self._await_partitions(self.source, count)
+
+    def _await_partitions(self, topic, count):
+        wait_until(lambda: len(self.ends(topic)) >= count, f"the partitions of {topic}")
+
+    def delete_source(self):
+        self.admin.delete_topics([self.source])[self.source].result(TIMEOUT)
+        wait_until(lambda: not self.partitions(self.source), "the topic to go")
+
+    def _produce(self, producer, messages, partition=-1):
+        failures = []
+        for message in messages:
+            producer.produce(
+                message.destination,
+                None if message.is_null else message.body,
+                message.key,
+                partition,
+                lambda error, _: error and failures.append(error),
+                headers=message.headers,
+            )
+        assert producer.flush(TIMEOUT) == 0
+        assert not failures
+
+    def _producer(self, topic, **properties):
+        producer = self.server.client(
+            Producer,
+            message_max_bytes=LARGEST_MESSAGE_BYTES,
+            queue_buffering_max_messages=0,
+            max_in_flight=1,
+            **properties,
+        )
+        # Otherwise the topic may be looked up only at the next one-second scan.
+        producer.list_topics(topic, TIMEOUT)
+        return producer
+
+    def send(self, messages, partition=-1):
+        if messages:
+            with self._producer(messages[0].destination) as producer:
+                self._produce(producer, messages, partition)
+
+    def send_with_gaps(self, messages):
+        """Each transaction ends in a marker, and every other one is aborted."""
+        step = max(1, len(messages) // 3)
+        with self._producer(self.source, transactional_id=self.group) as producer:
+            producer.init_transactions(TIMEOUT)
+            for start in range(0, len(messages), step):
+                producer.begin_transaction()
+                self._produce(producer, messages[start : start + step])
+                producer.commit_transaction(TIMEOUT)
+                producer.begin_transaction()
+                self._produce(producer, [Outgoing(self.source, b"aborted")])
+                producer.abort_transaction(TIMEOUT)
+
+    def ends(self, topic):
+        """The next offset to be written, by partition number."""
+
+        def answered():
+            asked = {partition: OffsetSpec.latest() for partition in self.partitions(topic)}
+            answers = self.admin.list_offsets(asked, request_timeout=5) if asked else {}
+            with contextlib.suppress(KafkaException):
+                return [{each.partition: end.result().offset for each, end in answers.items()}]
+
+        return wait_until(answered, f"the ends of {topic}", TIMEOUT)[0]
+
+    def committed(self, topic=None):
+        """The group's offsets by partition number; 0 where it has none."""
+        asked = [ConsumerGroupTopicPartitions(self.group, self.partitions(topic or self.source))]
+
+        def answered():
+            with contextlib.suppress(KafkaException):
+                return self.admin.list_consumer_group_offsets(asked)[self.group].result()
+
+        found = wait_until(answered, "the group's offsets", TIMEOUT).topic_partitions
+        return {each.partition: max(0, each.offset) for each in found}
+
+    def members(self):
+        """The partition numbers of each member of the group."""
+        group = self.admin.describe_consumer_groups([self.group])[self.group]
+        try:
+            members = group.result(TIMEOUT).members
+        except KafkaException:
+            return []
+        return sorted(
+            sorted(each.partition for each in member.assignment.topic_partitions)
+            for member in members
+        )
+
+    def _records(self, topic, starts):
+        """Read from these offsets to the end, outside any group."""
+        ends = self.ends(topic)
+        unread = {number for number, start in starts.items() if max(0, start) < ends[number]}
+        if not unread:
+            return []
+        records = []
+        properties = {"enable_auto_commit": False, "enable_partition_eof": True}
+        with self.server.client(
+            Consumer, group_id="reader", fetch_wait_max_ms=5, **properties
+        ) as reader:
+            reader.assign([TopicPartition(topic, number, starts[number]) for number in unread])
+            while unread:
+                record = reader.poll(TIMEOUT)
+                assert record is not None, f"{topic} fell silent before its end"
+                if record.error() is None:
+                    records.append(record)
+                else:
+                    assert record.error().code() == KafkaError._PARTITION_EOF, record.error()
+                    unread.discard(record.partition())
+        return records
+
+    def held(self):
+        return len(self._records(self.source, self.committed()))
+
+    def read(self, destination):
+        starts = {each.partition: OFFSET_BEGINNING for each in self.partitions(destination)}
+        return [
+            Outgoing(destination, record.value(), key=record.key(), headers=record.headers())
+            for record in self._records(destination, starts)
+        ]
+
+    def sasl_url(self, user="app", password=PASSWORD):
+        return f"kafka://{user}:{password}@{HOST}:{self.server.sasl_port}"
+
+    def wrong_password(self):
+        return {"url": self.sasl_url(password=WRONG_PASSWORD)}
+
+    def allow_only(self, kind, name, *operations):
+        """Once a resource has any rule, `limited` may do only what a rule allows."""
+        pattern, allow = ResourcePatternType.LITERAL, AclPermissionType.ALLOW
+        rules = [
+            AclBinding(kind, name, pattern, "User:limited", "*", op, allow) for op in operations
+        ]
+        for created in self.admin.create_acls(rules).values():
+            created.result(TIMEOUT)
+
+    def forbidden(self):
+        self.allow_only(ResourceType.TOPIC, self.source, AclOperation.DESCRIBE)
+        return {"url": self.sasl_url("limited")}
+
+
+RIGS = [Kafka]
