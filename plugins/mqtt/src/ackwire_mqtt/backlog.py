@@ -7,7 +7,7 @@ from collections import deque
 from typing import IO, Final
 
 Packet = tuple[int, bytes]
-"""A PUBLISH packet's first byte, and all that follows its length."""
+"""A packet's first byte, and all that follows its length."""
 
 _READ_AHEAD_BYTES: Final = 256 * 2**10
 _MEMORY_BYTES: Final = 4 * 2**20

@@ -65,7 +65,6 @@ class Connection:
         client.tls_set_context(cast(ssl.SSLContext, self.wire))
         client.username_pw_set(url.username or (url.password and ""), url.password)
         client.connect_timeout = options.timeout
-        client.max_inflight_messages = 0
         client.on_connect, client.on_disconnect = self._on_connect, self._on_disconnect
         version_5: dict[str, Any] = {}
         if options.version == 5:

@@ -14,7 +14,7 @@ from typing import Any, Final
 
 from paho.mqtt.client import Client
 from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties, VariableByteIntegers
+from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 from paho.mqtt.subscribeoptions import SubscribeOptions
 
@@ -26,11 +26,11 @@ from ackwire_mqtt.message import DUP, QOS, RETAIN, MqttMessage
 from ackwire_mqtt.options import MOST_IN_FLIGHT, MqttOptions
 from ackwire_mqtt.properties import SUBSCRIPTION_ID
 from ackwire_mqtt.session import Filters, Session
-from ackwire_mqtt.topics import SHARE, filters_matching, unshared
-from ackwire_mqtt.wire import read_length
+from ackwire_mqtt.topics import LONGEST, SHARE, filters_matching, unshared
+from ackwire_mqtt.wire import PUBACK, PUBREC, read_length, write_length
 
-# By a packet's QoS bits: PUBACK, or PUBREC, after which paho finishes the exchange.
-_ANSWERS: Final = {2: b"\x40\x02", 4: b"\x50\x02"}
+# By a packet's QoS bits: how its answer starts. After a PUBREC, paho finishes the exchange.
+_ANSWERS: Final = {2: bytes([PUBACK, 2]), 4: bytes([PUBREC, 2])}
 _RETAIN_HANDLING: Final = {"always": 0, "once": 1, "never": 2}
 _BLOCKED_WRITE_SECONDS: Final = 0.005
 _STOP_SECONDS: Final = 2.0
@@ -138,8 +138,7 @@ class MqttConsumer(Consumer):
             properties = Properties(PacketTypes.SUBSCRIBE)
             if getattr(connection.limits, "SubscriptionIdentifierAvailable", True):
                 properties.SubscriptionIdentifier = session.subscription_id
-                number = VariableByteIntegers.encode(session.subscription_id)
-                self._mark = bytes([SUBSCRIPTION_ID]) + number
+                self._mark = bytes([SUBSCRIPTION_ID]) + write_length(session.subscription_id)
             how = SubscribeOptions(options.qos, retainHandling=_RETAIN_HANDLING[options.retained])
             client.subscribe([(name, how) for name in session.filters], properties=properties)
         if connection.resumed:
@@ -216,7 +215,7 @@ class MqttConsumer(Consumer):
 
     def _unsubscribe(self, names: list[str]) -> None:
         for name in names:
-            if name not in self._session.filters and len(name.encode()) <= 65535:
+            if name not in self._session.filters and len(name.encode()) <= LONGEST:
                 self._connection.client.unsubscribe(name)
 
     # Retained messages on 3.1.1, which sends them again for each SUBSCRIBE.

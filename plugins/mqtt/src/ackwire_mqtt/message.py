@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, Final
 
 from ackwire.broker import Message
-from ackwire_mqtt.properties import read_headers
+from ackwire_mqtt.properties import unpack
 
 # The low bits of a PUBLISH packet's first byte.
 RETAIN: Final = 1
@@ -31,4 +31,4 @@ class MqttMessage(Message):
         }
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
-        return read_headers(self.raw[3])
+        return unpack(self.raw[3])

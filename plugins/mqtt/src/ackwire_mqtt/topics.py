@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from itertools import combinations
 
 SHARE = "$share/"
-_LONGEST = 65535
+LONGEST = 65535
 # Brokers hang up on these, which would cost every other message on the connection.
 _FORBIDDEN = re.compile(
     "[\x00-\x1f\x7f-\x9f\ud800-\udfff\ufdd0-\ufdef"
@@ -19,8 +19,8 @@ def check_string(text: str, what: str) -> None:
     """Raise `ValueError` unless MQTT can carry this as a string."""
     if found := _FORBIDDEN.search(text):
         raise ValueError(f"{what} must be UTF-8 without control characters, but has {found[0]!a}")
-    if len(text.encode()) > _LONGEST:
-        raise ValueError(f"{what} is longer than {_LONGEST} bytes")
+    if len(text.encode()) > LONGEST:
+        raise ValueError(f"{what} is longer than {LONGEST} bytes")
 
 
 def check_topic(topic: str, what: str = "the topic") -> None:

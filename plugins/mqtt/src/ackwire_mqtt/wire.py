@@ -1,8 +1,8 @@
-"""The socket that paho talks to: buffered both ways, with incoming messages taken out.
+"""The socket that paho talks to: buffered both ways, with the messages taken out.
 
-paho makes three reads and a write per message, and decodes every property at once. It also stops
-for good at a legal message that it cannot decode, which the broker then sends again at each
-connection. So PUBLISH packets and the answers to pings stay here, and paho gets all the others.
+paho connects and subscribes. Messages, their acknowledgements and pings pass it by: it spends more
+on each than all the rest of ackwire, and it hangs up on packets that brokers do send, such as a
+property with U+FEFF, which would then come again at each connection.
 """
 
 import socket
@@ -14,7 +14,7 @@ from typing import Any, Final, Self
 from ackwire.broker import ConnectionLost
 from ackwire_mqtt.backlog import Packet
 
-_PUBLISH: Final = 0x30
+PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = 0x30, 0x40, 0x50, 0x62, 0x70
 _PINGRESP: Final = 0xD0
 _READ_BYTES: Final = 64 * 2**10
 _WOULD_BLOCK: Final = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -34,6 +34,8 @@ class Wire:
         self.heard_at = time.monotonic()
         self.broken: OSError | None = None
         """Why writing failed. What the broker sent before that can still be read."""
+        self.kinds = {PUBLISH}
+        """The packets that go to `deliver`, with the bytes read, and not to paho."""
         self.deliver = deliver
         self._tls = tls
         self._pieces: list[bytes] = []
@@ -106,7 +108,7 @@ class Wire:
 
     def _split(self, data: bytes) -> None:
         packets: list[Packet] = []
-        start, size, missing = 0, len(data), 0
+        kinds, start, size, missing = self.kinds, 0, len(data), 0
         try:
             while start < size:
                 length, at = data[start + 1], start + 2
@@ -117,7 +119,7 @@ class Wire:
                     missing = end - size
                     break
                 first = data[start]
-                if first & 0xF0 == _PUBLISH:
+                if first & 0xF0 in kinds:
                     packets.append((first, data[at:end]))
                 elif first == _PINGRESP:
                     self.pongs += 1
@@ -141,3 +143,14 @@ def read_length(data: bytes, at: int) -> tuple[int, int]:
         if byte < 128:
             return length, at
     raise ConnectionLost("the broker's answer is not MQTT")
+
+
+def write_length(length: int) -> bytes:
+    if length < 128:
+        return b"%c" % length
+    return b"%c%b" % (length & 127 | 128, write_length(length >> 7))
+
+
+def sized(data: bytes) -> bytes:
+    """A string or binary field."""
+    return len(data).to_bytes(2) + data
