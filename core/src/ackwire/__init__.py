@@ -22,6 +22,10 @@ from ackwire.errors import (
 
 if TYPE_CHECKING:
     from ackwire.broker import Broker
+    from ackwire.dead_letters.browse import list_dead_letters, replay_dead_letters
+    from ackwire.dead_letters.letters import DeadLetter
+    from ackwire.discovery import open_broker
+    from ackwire.loading import Config, load_config
     from ackwire.message import Batch, Message, Outgoing
     from ackwire.publisher import Publisher
     from ackwire.runtime.app import App, serve
@@ -33,11 +37,17 @@ _LAZY = {
     "App": "ackwire.runtime.app",
     "Batch": "ackwire.message",
     "Broker": "ackwire.broker",
+    "Config": "ackwire.loading",
+    "DeadLetter": "ackwire.dead_letters.letters",
     "Message": "ackwire.message",
     "Outgoing": "ackwire.message",
     "Publisher": "ackwire.publisher",
     "Status": "ackwire.runtime.status",
     "Subscriber": "ackwire.subscriber",
+    "list_dead_letters": "ackwire.dead_letters.browse",
+    "load_config": "ackwire.loading",
+    "open_broker": "ackwire.discovery",
+    "replay_dead_letters": "ackwire.dead_letters.browse",
     "serve": "ackwire.runtime.app",
 }
 
@@ -50,9 +60,11 @@ __all__ = [
     "BrokerError",
     "BrokerRefused",
     "Code",
+    "Config",
     "ConfigError",
     "ConnectionLost",
     "CoreCode",
+    "DeadLetter",
     "HandlerHung",
     "Message",
     "NotAnswered",
@@ -67,6 +79,10 @@ __all__ = [
     "Subscriber",
     "Unavailable",
     "VerbFailed",
+    "list_dead_letters",
+    "load_config",
+    "open_broker",
+    "replay_dead_letters",
     "serve",
 ]
 

@@ -65,6 +65,8 @@ class Subscription:
     """The most that `Link.window` can grow to."""
     browsing: bool = False
     """Dead letters are being listed or replayed: take all there are, with no scheduling."""
+    state_dir: Path | None = None
+    """A folder for small records that outlive the process. It may not exist yet."""
 
 
 @dataclass(frozen=True)
@@ -111,6 +113,12 @@ class Link(Protocol):
 
     def postpone(self, message: Message, seconds: float, *, and_later: bool = False) -> None:
         """Hold back a message that this `poll` will return, or that and all behind it."""
+
+    def dismiss(self, message: Message, error: Exception | None = None) -> None:
+        """Keep a message that this `poll` will return from the handler.
+
+        With an error it becomes a dead letter; without one it is acknowledged in its turn.
+        """
 
     def report(self, error: Exception, message: Message | None = None) -> None:
         """Log an error and pass it to `on_error`. Consuming goes on."""
@@ -218,6 +226,8 @@ class Broker(ABC, Generic[OptionsT]):
     verbs: ClassVar[tuple[Verb, ...]] = (STOP,)
     """Every verb that it has in any mode. Their codes are the plugin's codes."""
     modes: ClassVar[tuple[Mode, ...]] = COMMON_MODES
+    starter_options: ClassVar[tuple[tuple[str, str | int | bool], ...]] = ()
+    """What `ackwire init` must write in `options` for a first run on an empty broker."""
 
     # Defaults and abilities. `__init__` may set them from the options.
     order_by: str = "none"

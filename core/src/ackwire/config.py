@@ -24,7 +24,7 @@ def backoff(failures: int, first: float, longest: float) -> float:
 
 
 class Retry(Options):
-    attempts: float = Field(5, ge=1)
+    attempts: float = Field(default=5, ge=1)
     """Handler calls for a message that keeps raising; may be `inf`."""
     delay: Seconds = 1.0
     """Seconds before the first retry. It doubles each time."""
@@ -45,18 +45,18 @@ class Retry(Options):
 
 
 class Batching(Options):
-    size: int = Field(500, ge=1, le=MOST_PREFETCH)
+    size: int = Field(default=500, ge=1, le=MOST_PREFETCH)
     """The most messages in one `on_batch` call."""
     wait: Seconds = 0.0
     """Seconds that the oldest may wait for a batch to fill."""
 
 
 class Target(Options):
-    url: Name | None = Field(None, repr=False)
+    url: Name | None = Field(default=None, repr=False)
     """Another broker; by default the subscriber's own."""
     destination: Name | None = None
     """The queue, topic or subject there."""
-    options: dict[str, Any] = Field({}, repr=False)
+    options: dict[str, Any] = Field(default={}, repr=False)
     """That plugin's own keys."""
 
 
@@ -65,25 +65,25 @@ class SubscriberConfig(Options):
     """The broker. Its scheme picks the plugin."""
     source: Name | Annotated[list[Name], Field(min_length=1)]
     """Queue, topic, subject, channel or destination; a list where the broker allows it."""
-    handler: Any = Field(None, json_schema_extra={"type": "string"})
+    handler: Any = Field(default=None, json_schema_extra={"type": "string"})
     """`module` or `module:Class`, found beside the file."""
     forward: Target | None = None
     """In place of `handler`: move each message to this destination."""
     ack: Word = "on_success"
     """Who settles: `on_success`, `manual`, `on_receipt`, or a mode of the plugin."""
-    verbs: list[Name] = Field([])
+    verbs: list[Name] = Field(default=[])
     """Verbs that the handler needs. One that the broker or mode lacks is refused."""
     group: Name | None = None
     """Consumer group, durable name or client id; by default the subscriber's name."""
-    concurrency: int | None = Field(None, ge=1, le=10_000)
+    concurrency: int | None = Field(default=None, ge=1, le=10_000)
     """Handler calls at once; 1 unless the plugin says otherwise."""
     order_by: Name | None = None
     """`key`, `partition`, `source`, `header:NAME` or `none`; the plugin has a default."""
-    prefetch: int | None = Field(None, ge=1, le=MOST_PREFETCH)
+    prefetch: int | None = Field(default=None, ge=1, le=MOST_PREFETCH)
     """The most unsettled messages held; by default it starts at 100 and follows the handler."""
-    prefetch_bytes: int = Field(64 * 2**20, ge=1)
+    prefetch_bytes: int = Field(default=64 * 2**20, ge=1)
     """No more is fetched while the held messages add up to this."""
-    max_message_bytes: int | None = Field(None, ge=1)
+    max_message_bytes: int | None = Field(default=None, ge=1)
     """A larger message is dead-lettered unhandled; 128 MiB unless the plugin says otherwise."""
     batch: Batching | None = None
     """For `on_batch`."""
@@ -103,9 +103,9 @@ class SubscriberConfig(Options):
     """Seconds after which a window full of unanswered messages is reported as a stall."""
     state_dir: LocalPath | None = None
     """For the record of calls that killed the process; by default `.ackwire` beside the file."""
-    params: dict[str, Any] = Field({}, repr=False)
+    params: dict[str, Any] = Field(default={}, repr=False)
     """Handed to the handler as `subscriber.params`."""
-    options: dict[str, Any] = Field({}, repr=False)
+    options: dict[str, Any] = Field(default={}, repr=False)
     """The plugin's own keys."""
 
     @field_validator("order_by")

@@ -64,3 +64,15 @@ def describe(error: BaseException) -> str:
     if isinstance(error, AckwireError) and text:
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
+
+
+def as_broker_error(error: Exception, url: object) -> Exception:
+    """Sort a socket's errors into those that connecting again may cure, and the others."""
+    import ssl  # Here, to keep `import ackwire` light.
+
+    if not isinstance(error, OSError):
+        return error
+    kind = BrokerRefused if isinstance(error, ssl.SSLCertVerificationError) else ConnectionLost
+    translated = kind(f"{url}: {describe(error)}")
+    translated.__cause__ = error
+    return translated

@@ -1,0 +1,3 @@
+from ackwire.cli import main
+
+main()

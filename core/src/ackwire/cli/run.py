@@ -1,0 +1,117 @@
+"""`ackwire run` and `ackwire check`."""
+
+from __future__ import annotations
+
+import gc
+import logging
+import os
+import signal
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from ackwire.cli.logs import configure_logging
+from ackwire.discovery import extensions
+from ackwire.errors import as_broker_error
+
+if TYPE_CHECKING:
+    from ackwire import App
+
+_log = logging.getLogger("ackwire")
+_file = click.argument("file", default="ackwire.toml", type=click.Path(path_type=Path))
+_WATCH_SECONDS = 0.2
+
+
+def _choice(*words: str) -> click.Choice[str]:
+    return click.Choice(words, case_sensitive=False)
+
+
+@click.command()
+@_file
+@click.option("--only", metavar="NAME", multiple=True, help="Run just this subscriber.")
+@click.option(
+    "--until-idle",
+    metavar="SECONDS",
+    type=click.FloatRange(min=0),
+    help="Stop once all are subscribed and have had no work for this long.",
+)
+@click.option("--log-format", type=_choice("text", "json"), default="text", show_default=True)
+@click.option(
+    "--log-level",
+    type=_choice("debug", "info", "warning", "error"),
+    default="info",
+    show_default=True,
+)
+def run(
+    file: Path, only: tuple[str, ...], until_idle: float | None, log_format: str, log_level: str
+) -> None:
+    """Run the subscribers of FILE (ackwire.toml) until they stop.
+
+    SIGINT and SIGTERM stop them cleanly; a second signal ends the process at once.
+    """
+    from ackwire import App, load_config
+    from ackwire.runtime.venue import start_thread
+
+    configure_logging(log_format, log_level)
+    config = load_config(file, only=only)
+    if (status := extensions().hook.take_over_run(config=config)) is not None:
+        sys.exit(status)
+    app = App(config, owns_process=True)
+    signals: list[int] = []
+
+    def on_signal(number: int, _: object) -> None:
+        if signals:
+            os.write(2, b"ackwire: second signal: leaving running calls unacknowledged\n")
+            os._exit(1)
+        signals.append(number)
+        # On a thread, because this one may have been interrupted while it held a lock.
+        start_thread(app.stop, "ackwire-signal")
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, on_signal)
+    gc.freeze()  # Spares the collector from walking every import again and again.
+    try:
+        app.open()
+        while not app.wait(_WATCH_SECONDS):
+            if until_idle is not None and not app.stopping and _idle(app, until_idle):
+                _log.info("idle for %g s: stopping", until_idle)
+                app.stop()
+    finally:
+        app.close()
+    if any(status.running for status in app.status().values()):
+        # An abandoned call may sit in an executor, which the interpreter would wait for.
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(1)
+    sys.exit(1 if app.failed else 0)
+
+
+def _idle(app: App, seconds: float) -> bool:
+    def counts(name: str, state: str) -> bool:
+        restarts = app.config.plans[name].config.on_failure == "restart"
+        return state != "stopped" and (state != "failed" or restarts)
+
+    live = [one for one in app.status().values() if counts(one.name, one.state)]
+    # Even with 0 seconds, the broker needs a moment to start delivering.
+    return bool(live) and all(one.idle_for >= max(seconds, _WATCH_SECONDS) for one in live)
+
+
+@click.command()
+@_file
+@click.option("--connect", is_flag=True, help="Also log in to each broker. Takes no message.")
+def check(file: Path, connect: bool) -> None:
+    """Validate FILE (ackwire.toml), its handlers and their verbs."""
+    from ackwire import load_config
+
+    for plan in load_config(file).plans.values():
+        places = [place for place in (plan.dead_letters, plan.forward) if place]
+        brokers = {one.url: one for one in (*(place.broker for place in places), plan.publishing)}
+        for broker in brokers.values() if connect else ():
+            try:
+                broker.producer().close()
+            except OSError as error:
+                raise as_broker_error(error, broker.url) from error
+        sources = ", ".join(plan.subscription.sources)
+        click.echo(f"{plan.name}: ok ({sources} on {plan.broker.url}{', connected' * connect})")

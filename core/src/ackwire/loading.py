@@ -1,0 +1,157 @@
+"""Reads a configuration, and refuses a wrong one before anything connects."""
+
+import itertools
+import logging
+import os
+import re
+import tomllib
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+from ackwire.config import SubscriberConfig
+from ackwire.discovery import extensions
+from ackwire.errors import ConfigError
+from ackwire.plan import Plan
+from ackwire.spelling import unknown
+from ackwire.url import credentials_span
+from ackwire.validation import validated
+
+MAX_FILE_BYTES = 4 * 2**20
+MAX_NESTING = 32
+_VARIABLE = re.compile(r"\$(\$?)\{([^${}]*)\}")
+# tomllib needs time and memory quadratic in the parts of a dotted key.
+_KEY_PART = r"""[ \t]*+(?:[\w-]++|"[^"\n]*+"|'[^'\n]*+')[ \t]*+"""
+_DEEP_KEY = re.compile(rf"(?:^|[\[{{,])(?:{_KEY_PART}\.){{{MAX_NESTING}}}", re.MULTILINE)
+_log = logging.getLogger("ackwire")
+
+
+@dataclass(frozen=True)
+class Config:
+    plans: Mapping[str, Plan]
+    extras: Mapping[str, Any]
+    """The extensions' top-level keys that the file has, validated."""
+    path: Path | None
+    only: Collection[str] = ()
+
+    def read_again(self) -> "Config":
+        """The file as it is now. Handlers that are already imported stay as they are."""
+        if self.path is None:
+            raise ConfigError("this configuration did not come from a file")
+        return load_config(self.path, only=self.only)
+
+
+def load_config(
+    source: str | PathLike[str] | Mapping[str, Any], *, only: Collection[str] = ()
+) -> Config:
+    """From a file or a dict. With `only`, the other subscribers are not looked at."""
+    if isinstance(source, Mapping):
+        return _checked(source, None, only)
+    try:
+        return _checked(_read(Path(source)), Path(source).absolute(), only)
+    except ConfigError as error:
+        raise ConfigError(f"{source}: {error}") from error.__cause__
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_FILE_BYTES + 1)
+    except FileNotFoundError:
+        raise ConfigError("no such file; `ackwire init` writes one") from None
+    except OSError as error:
+        raise ConfigError(f"cannot read it: {error.strerror}") from None
+    if len(data) > MAX_FILE_BYTES:
+        raise ConfigError(f"it is larger than the limit of {MAX_FILE_BYTES} bytes")
+    try:
+        text = data.decode("utf-8-sig")
+        if _DEEP_KEY.search(text):
+            raise RecursionError
+        return tomllib.loads(text)
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"line {line} is not UTF-8; save the file as UTF-8") from None
+    except RecursionError:
+        raise ConfigError(f"it is nested deeper than the limit of {MAX_NESTING}") from None
+    except ValueError as error:
+        escape = re.search("Unescaped|Invalid hex|Escaped character", str(error))
+        hint = "; put text with backslashes in single quotes" if escape else ""
+        raise ConfigError(f"not valid TOML: {error}{hint}") from None
+
+
+def _checked(data: Mapping[str, Any], path: Path | None, only: Collection[str]) -> Config:
+    folder = path.parent if path else Path.cwd()
+    hooks = extensions().hook
+    kinds = {key: kind for keys in hooks.config_keys() for key, kind in keys.items()}
+    for key in data:
+        if key != "subscribers" and key not in kinds:
+            problem = unknown("key", key, ["subscribers", *kinds])
+            if key in SubscriberConfig.model_fields:
+                problem = f"{key} belongs in a table [subscribers.NAME]"
+            elif key in ("ops", "workers"):
+                problem = f"{key} needs ackwire-ops: `pip install ./core ./plugins/ops`"
+            raise ConfigError(problem)
+    tables = data.get("subscribers")
+    if not (isinstance(tables, Mapping) and tables):
+        raise ConfigError("there is no table [subscribers.NAME]")
+    for name in only:
+        if name not in tables:
+            raise ConfigError(unknown("subscriber", name, tables))
+    plans = {
+        name: _plan(name, table, folder)
+        for name, table in tables.items()
+        if name in (only or tables)
+    }
+    for one, other in itertools.permutations(plans.values(), 2):
+        if type(one.broker) is type(other.broker):
+            try:
+                one.broker.check_beside(one.subscription, other.broker, other.subscription)
+            except ConfigError as error:
+                raise ConfigError(f"subscribers {one.name} and {other.name}: {error}") from None
+    extras = {
+        key: validated(kind, _expanded(data[key], key), key, folder)
+        for key, kind in kinds.items()
+        if key in data
+    }
+    config = Config(plans, extras, path, tuple(only))
+    hooks.check_config(config=config)
+    for warning in dict.fromkeys(text for plan in plans.values() for text in plan.warnings()):
+        _log.warning("%s", warning)
+    return config
+
+
+def _plan(name: str, table: object, folder: Path) -> Plan:
+    where = f"subscribers.{name}"
+    if not isinstance(table, Mapping):
+        raise ConfigError(f"{where}: must be a table; write [subscribers.NAME] above its keys")
+    if not name.strip():
+        raise ConfigError("a subscriber needs a name")
+    return Plan(name, validated(SubscriberConfig, _expanded(table, where), where, folder), folder)
+
+
+def _expanded(value: Any, where: str, depth: int = 0) -> Any:
+    """With each `${VAR}` filled in. `$${` stands for a plain `${`."""
+    if depth > MAX_NESTING:
+        raise ConfigError(f"{where}: nested deeper than the limit of {MAX_NESTING}")
+    if type(value) is dict or (depth == 0 and isinstance(value, Mapping)):
+        return {key: _expanded(item, f"{where}.{key}", depth + 1) for key, item in value.items()}
+    if type(value) is list:
+        return [_expanded(item, where, depth + 1) for item in value]
+    if not isinstance(value, str):
+        return value
+    start, end = credentials_span(value) if where.endswith(".url") else (0, 0)
+
+    def fill(match: re.Match[str]) -> str:
+        if match[1]:
+            return match[0][1:]
+        if match[2] not in os.environ:
+            raise ConfigError(f"{where}: the environment variable {match[2]} is not set")
+        text = os.environ[match[2]]
+        # A password is taken as it is, whatever a URL would make of its characters.
+        in_credentials = start <= match.start() < end
+        return quote(text, safe=":", errors="surrogateescape") if in_credentials else text
+
+    return _VARIABLE.sub(fill, value)

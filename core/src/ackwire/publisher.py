@@ -1,0 +1,255 @@
+"""Publishing with confirmation, from any thread or event loop.
+
+Whatever is waiting goes out together, so callers at the same time share one round trip. A plain
+caller does the sending itself; a background thread sends for event loops and keeps the connection
+alive.
+"""
+
+import asyncio
+import contextlib
+import threading
+import time
+from abc import ABC, abstractmethod
+from collections import deque
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from queue import Empty, SimpleQueue
+from typing import Any, Self
+
+from ackwire.broker import Broker, Producer
+from ackwire.discovery import open_broker
+from ackwire.errors import AckwireError, ConnectionLost, PublishError, as_broker_error
+from ackwire.message import Outgoing
+
+Failures = Mapping[int, PublishError]
+_CHUNK_MESSAGES = 2000
+_CHUNK_BYTES = 16 * 2**20
+_KEEP_ALIVE_SECONDS = 0.5
+# A publisher that nobody closed must not keep its thread and connection for ever.
+_IDLE_SECONDS = 60.0
+_CLOSING_SECONDS = 2.0
+
+
+class Publishing(ABC):
+    """Each call returns once the broker has confirmed.
+
+    It raises `PublishError` for a refused message, `ConnectionLost` for a broker out of reach
+    (the message may have arrived all the same) and `BrokerRefused` for a wrong password.
+    """
+
+    @abstractmethod
+    def publish_many(self, messages: Iterable[Outgoing]) -> int:
+        """Pipelined, in order and in bounded memory. Returns how many there were."""
+
+    @abstractmethod
+    async def apublish_many(self, messages: Iterable[Outgoing]) -> int: ...
+
+    def publish(
+        self,
+        destination: str,
+        body: object,
+        *,
+        key: object = None,
+        headers: Mapping[str, Any] | None = None,
+        priority: str | int | None = None,
+    ) -> None:
+        self.publish_many(
+            [Outgoing(destination, body, key=key, headers=headers, priority=priority)]
+        )
+
+    async def apublish(
+        self,
+        destination: str,
+        body: object,
+        *,
+        key: object = None,
+        headers: Mapping[str, Any] | None = None,
+        priority: str | int | None = None,
+    ) -> None:
+        message = Outgoing(destination, body, key=key, headers=headers, priority=priority)
+        await self.apublish_many([message])
+
+
+class Publisher(Publishing):
+    """It connects on first use, and again when the connection is lost."""
+
+    def __init__(
+        self,
+        url: str | Broker[Any],
+        options: Mapping[str, Any] | None = None,
+        *,
+        creates: bool = False,
+    ) -> None:
+        """With `creates`, each destination is first made into one that stores."""
+        self._broker = open_broker(url, options) if isinstance(url, str) else url
+        self._creates = creates
+        self._created: set[str] = set()
+        self._producer: Producer | None = None
+        self._io = threading.Lock()
+        self._waiting: deque[tuple[Sequence[Outgoing], Future[Failures]]] = deque()
+        self._bell: SimpleQueue[None] = SimpleQueue()
+        self._thread_lock = threading.Lock()
+        self._has_thread = self._closed = False
+        self._used_at = 0.0
+
+    def publish_many(self, messages: Iterable[Outgoing]) -> int:
+        count = 0
+        for chunk in _chunks(messages):
+            count = _confirmed(count, chunk, self.send(chunk))
+        return count
+
+    async def apublish_many(self, messages: Iterable[Outgoing]) -> int:
+        count = 0
+        for chunk in _chunks(messages):
+            count = _confirmed(count, chunk, await asyncio.wrap_future(self.submit(chunk)))
+        return count
+
+    def send(self, messages: Sequence[Outgoing]) -> Failures:
+        """Returns the refused ones by position, where `publish_many` raises."""
+        # A plugin may run an event loop of its own, which cannot be done inside another.
+        if self._waiting or _in_event_loop() or not self._io.acquire(blocking=False):
+            return self.submit(messages).result()
+        try:
+            self._ensure_thread()
+            return self._send(messages)
+        finally:
+            self._io.release()
+
+    def submit(self, messages: Sequence[Outgoing]) -> Future[Failures]:
+        """As `send`, without waiting."""
+        future: Future[Failures] = Future()
+        self._waiting.append((messages, future))
+        self._ensure_thread()
+        self._bell.put(None)
+        return future
+
+    def close(self) -> None:
+        self._closed = True
+        # Also on the background thread, which may be stuck on a silent broker.
+        if self._has_thread:
+            with contextlib.suppress(AckwireError, TimeoutError):
+                self.submit(()).result(_CLOSING_SECONDS)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await asyncio.to_thread(self.close)
+
+    def _ensure_thread(self) -> None:
+        with self._thread_lock:
+            self._used_at = time.monotonic()
+            if not self._has_thread:
+                self._has_thread = True
+                threading.Thread(target=self._serve, name="ackwire-publisher", daemon=True).start()
+
+    def _serve(self) -> None:
+        while True:
+            with contextlib.suppress(Empty):
+                self._bell.get(timeout=_KEEP_ALIVE_SECONDS)
+            with self._io:
+                if self._waiting:
+                    self._send_waiting()
+                elif self._producer and time.monotonic() - self._used_at > _KEEP_ALIVE_SECONDS / 2:
+                    try:
+                        self._producer.keep_alive()
+                    except Exception:
+                        self._disconnect()  # The next publish connects again, or says why not.
+                with self._thread_lock:
+                    unused = self._closed or time.monotonic() - self._used_at > _IDLE_SECONDS
+                    leaving = unused and not self._waiting
+                    self._has_thread = not leaving
+                if leaving:
+                    self._disconnect()
+                    return
+
+    def _send_waiting(self) -> None:
+        taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
+        taken = [item for item in taken if item[1].set_running_or_notify_cancel()]
+        messages = [message for batch, _ in taken for message in batch]
+        failures: dict[int, PublishError] = {}
+        try:
+            start = 0
+            for chunk in _chunks(messages):
+                failures |= {start + at: error for at, error in self._send(chunk).items()}
+                start += len(chunk)
+        except Exception as error:
+            for _, future in taken:
+                future.set_exception(error)
+            return
+        finally:
+            if self._closed:
+                self._disconnect()
+        start = 0
+        for batch, future in taken:
+            places = range(start, start + len(batch)) if failures else ()
+            future.set_result({at - start: failures[at] for at in places if at in failures})
+            start += len(batch)
+
+    def _send(self, messages: Sequence[Outgoing]) -> Failures:
+        while True:
+            was_open = self._producer is not None
+            try:
+                producer = self._producer = self._producer or self._broker.producer()
+                if self._creates:
+                    for destination in {one.destination for one in messages} - self._created:
+                        producer.create(destination)
+                        self._created.add(destination)
+                if failures := producer.send(messages):
+                    self._created.clear()  # It may have been deleted since.
+                return failures
+            except BaseException as raised:
+                self._disconnect()
+                if not isinstance(raised, Exception):
+                    raise
+                error = as_broker_error(raised, self._broker.url)
+                # A connection that died while idle only shows now, so a new one gets one try.
+                if not (was_open and isinstance(error, ConnectionLost)):
+                    raise error from error.__cause__
+
+    def _disconnect(self) -> None:
+        producer, self._producer = self._producer, None
+        self._created.clear()
+        if producer is not None:
+            with contextlib.suppress(Exception):
+                producer.close()
+
+
+def _in_event_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _chunks(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
+    chunk: list[Outgoing] = []
+    size = 0
+    for message in messages:
+        chunk.append(message)
+        size += len(message.body)
+        if len(chunk) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES:
+            yield chunk
+            chunk, size = [], 0
+    if chunk:
+        yield chunk
+
+
+def _confirmed(before: int, chunk: Sequence[Outgoing], failures: Failures) -> int:
+    total = before + len(chunk)
+    if not failures:
+        return total
+    first = min(failures)
+    if total == 1:
+        raise failures[first]
+    raise PublishError(
+        f"message {before + first + 1} was refused: {failures[first]}; of the first {total},"
+        f" {total - len(failures)} were confirmed, and no more were sent"
+    ) from failures[first]

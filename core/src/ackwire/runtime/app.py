@@ -1,0 +1,195 @@
+"""All the subscribers of one configuration, in one process."""
+
+import asyncio
+import concurrent.futures
+import threading
+import time
+from collections.abc import Iterable, Mapping
+from concurrent.futures import Future
+from os import PathLike
+from typing import Any, Self
+
+from ackwire.discovery import extensions
+from ackwire.errors import AckwireError
+from ackwire.loading import Config, load_config
+from ackwire.plan import Plan
+from ackwire.runtime.status import Status
+from ackwire.runtime.supervisor import Supervisor
+from ackwire.runtime.venue import UserLoop
+from ackwire.spelling import unknown
+
+_LOOP_CLOSING_SECONDS = 2.0
+
+
+class App:
+    """Use it with `with` or `async with`. Its methods are safe from any thread."""
+
+    def __init__(self, config: Config, state: object = None, *, owns_process: bool = False) -> None:
+        self.config = config
+        self.owns_process = owns_process
+        """True under `ackwire run`, where an extension may install signal handlers."""
+        self.stopping = False
+        self._state = state
+        self._observers = extensions()
+        for observer in self._observers.hook.observer(config=config):
+            self._observers.register(observer)
+        self._loop = UserLoop()
+        self._supervisors: dict[str, Supervisor] = {}
+        self._parked: set[str] = set()
+        self._control = threading.Lock()
+        self._watch_backlog = False
+        self._closed = False
+
+    def __enter__(self) -> Self:
+        try:
+            for started in self.open():
+                started.result()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        self._loop = UserLoop(asyncio.get_running_loop())
+        try:
+            for started in self.open():
+                await asyncio.shield(asyncio.wrap_future(started))
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        self.stop()
+        await asyncio.to_thread(self.close)
+
+    def open(self) -> list[Future[None]]:
+        """Start every subscriber. Each future ends with an `on_start`."""
+        supervisors = [self._add(plan) for plan in self.config.plans.values()]
+        self._observers.hook.on_app_start(app=self)
+        return [self._launch(supervisor) for supervisor in supervisors]
+
+    def close(self) -> None:
+        """Stop, and wait until every subscriber has drained or run out of time."""
+        self.stop()
+        self.wait()
+        if not self._closed:
+            self._closed = True
+            self._observers.hook.on_app_stop(app=self)
+            self._loop.close(_LOOP_CLOSING_SECONDS)
+
+    def _add(self, plan: Plan) -> Supervisor:
+        supervisor = Supervisor(plan, self._observers, self._loop, self._state, self.stop)
+        if self._watch_backlog:
+            supervisor.watch_depth()
+        self._supervisors = {**self._supervisors, plan.name: supervisor}
+        return supervisor
+
+    def _launch(self, supervisor: Supervisor) -> Future[None]:
+        started = supervisor.start()
+        self._parked.discard(supervisor.plan.name)
+        if self.stopping:
+            supervisor.stop()
+        return started
+
+    def _find(self, name: str) -> Supervisor:
+        if name not in self._supervisors:
+            raise AckwireError(unknown("subscriber", name, self._supervisors))
+        return self._supervisors[name]
+
+    def status(self) -> dict[str, Status]:
+        return {name: supervisor.status() for name, supervisor in self._supervisors.items()}
+
+    @property
+    def failed(self) -> bool:
+        return any(supervisor.failure for supervisor in self._supervisors.values())
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """True once all have ended. One stopped by name still counts: it may be started again."""
+        deadline = time.monotonic() + (threading.TIMEOUT_MAX if timeout is None else timeout)
+        while True:
+            waiting = [one.ended for one in self._supervisors.values() if not one.ended.done()]
+            changing = self._control.locked() or (self._parked and not self.stopping)
+            if not (waiting or changing):
+                return True
+            if (left := deadline - time.monotonic()) <= 0:
+                return False
+            concurrent.futures.wait(waiting or [Future()], min(left, 3600 if waiting else 0.1))
+
+    def stop(self, name: str | None = None) -> None:
+        """Begin a clean stop of one subscriber, or of all. Does not wait."""
+        if name is not None:
+            supervisor = self._find(name)
+            self._parked.add(name)
+            supervisor.stop()
+            return
+        self.stopping = True
+        for supervisor in self._supervisors.values():
+            supervisor.stop()
+
+    def start(self, name: str) -> None:
+        """Start a subscriber that has ended, or is ending. Blocks until it has ended."""
+        with self._control:
+            supervisor = self._find(name)
+            if name in self._parked:
+                supervisor.ended.result()
+            if supervisor.ended.done() and not self.stopping:
+                self._launch(supervisor)
+
+    def pause(self, name: str) -> None:
+        """Start no more calls. The connection, and what is buffered, are kept."""
+        self._find(name).pause(True)
+
+    def resume(self, name: str) -> None:
+        self._find(name).pause(False)
+
+    def watch_backlog(self) -> None:
+        """From now on, ask each broker for its backlog every few seconds."""
+        self._watch_backlog = True
+        for supervisor in self._supervisors.values():
+            supervisor.watch_depth()
+
+    def reload(self, config: Config) -> list[str]:
+        """Restart the subscribers whose settings differ, and return their names. Blocks."""
+        with self._control:
+            old, new = self.config.plans, config.plans
+            changed = [
+                name
+                for name in {**old, **new}
+                if name not in old or name not in new or old[name].config != new[name].config
+            ]
+            self._end([self._supervisors[name] for name in changed if name in old])
+            self.config = config
+            self._supervisors = {n: s for n, s in self._supervisors.items() if n in new}
+            self._parked &= new.keys()
+            for name in changed:
+                if name in old and name in new:
+                    self._supervisors[name].plan = new[name]
+                elif name in new:
+                    self._add(new[name])
+                if name in new and name not in self._parked and not self.stopping:
+                    self._launch(self._supervisors[name])
+            return changed
+
+    @staticmethod
+    def _end(supervisors: Iterable[Supervisor]) -> None:
+        ending = list(supervisors)
+        for supervisor in ending:
+            supervisor.stop()
+        concurrent.futures.wait([supervisor.ended for supervisor in ending])
+
+
+def serve(
+    config: str | PathLike[str] | Mapping[str, Any] | Config = "ackwire.toml",
+    *,
+    state: object = None,
+) -> App:
+    """Host subscribers in this program. `state` becomes every `subscriber.state`.
+
+    The block is entered once every `on_start` has ended; `StartRefused` says that one refused.
+    Leaving it drains. No signal handler is installed.
+    """
+    return App(config if isinstance(config, Config) else load_config(config), state)

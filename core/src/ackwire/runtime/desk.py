@@ -1,0 +1,497 @@
+"""Where the driver, the workers and the supervisor meet: the ledger and lanes under one lock.
+
+The driver brings whole fetches and takes whole batches of answers. A worker takes one call at a
+time and never waits for the driver. Nothing here does I/O or runs user code.
+"""
+
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, NamedTuple
+
+from ackwire.config import Retry
+from ackwire.contract import Action, Effect, Reach, Settler
+from ackwire.errors import AckwireError, ConnectionLost, NotAnswered, Permanent
+from ackwire.message import BUFFERED, DONE, RUNNING, UNANSWERED, WAITING, Message
+from ackwire.runtime.lanes import Lanes
+from ackwire.runtime.ledger import RELEASE, Due, Ledger
+from ackwire.runtime.setbacks import Setbacks
+from ackwire.runtime.tally import Tally
+from ackwire.runtime.venue import Seat
+from ackwire.runtime.window import Window
+from ackwire.stream import Stream
+
+if TYPE_CHECKING:
+    from ackwire.runtime.responder import Responder
+
+NOTHING = -1
+_ACK, _ONE = Effect.ACK, Reach.ONE
+
+
+class Confirmation(NamedTuple):
+    """Someone waits until the broker has these acks."""
+
+    messages: Sequence[Message]
+    timeout: float
+    future: Future[None]
+
+
+class Desk:
+    def __init__(
+        self,
+        *,
+        lanes: Lanes,
+        window: Window,
+        retry: Retry,
+        settler: Settler,
+        tally: Tally,
+        clock: Callable[[], float],
+        ring_driver: Callable[[], None],
+        ring_supervisor: Callable[[], None],
+        batch_size: int = 1,
+        batch_wait: float = 0.0,
+    ) -> None:
+        self.lock = threading.Lock()
+        self.ledger = Ledger()
+        self.lanes = lanes
+        self.window = window
+        self.setbacks = Setbacks(self.ledger, lanes, retry, tally)
+        self.seats: list[Seat] = []
+        self._idle: list[Seat] = []
+        self._tally = tally
+        self._clock = clock
+        self._ring_driver = ring_driver
+        self._ring_supervisor = ring_supervisor
+        self._acks_itself = settler is not Settler.MANUAL
+        self._batch_size = batch_size
+        self._batch_wait = batch_wait
+        self._batch_due = 0.0
+        self._confirmations: list[Confirmation] = []
+        self._renewals: list[Message] = []
+        self._holds: set[str] = set()
+        self._gated = bool(batch_wait)
+        """Whether `take` must look further than the lanes."""
+        self._cutoff = NOTHING
+        self.stopping = False
+        self.intake_open = False
+        self.driver_dozing = False
+        self.last_work = clock()
+
+    @contextmanager
+    def _change(self) -> Iterator[float]:
+        """Any step off the usual path: afterwards, everyone concerned takes another look."""
+        with self.lock:
+            yield self._clock()
+            if self.stopping:
+                self._wind_down()
+            paused = self.setbacks.paused_until or self._holds
+            self._gated = bool(self.stopping or paused or self._batch_wait)
+            if self._idle:
+                self._idle.pop().wake()
+            ring = self.driver_dozing or self.stopping or self._confirmations or self._renewals
+        if ring:
+            self._ring_driver()
+        self._ring_supervisor()
+
+    # The driver's side
+
+    def admit(
+        self,
+        messages: list[Message],
+        responder: "Responder",
+        dismissed: Mapping[Message, Exception | None],
+        postponed: Mapping[Message, tuple[float, bool]],
+    ) -> None:
+        with self.lock:
+            self.last_work = now = self._clock()
+            self._tally.received += len(messages)
+            self.window.saw(len(messages), self.ledger.admit(messages, now, responder))
+            if not (dismissed or postponed or self.stopping or self.setbacks.waiting):
+                self.lanes.line.extend(messages)
+                seat = self._idle.pop() if self._idle else None
+                messages = []
+        if not messages:
+            if seat:
+                seat.wake()
+            return
+        with self._change() as now:
+            for message in messages:
+                if message not in dismissed:
+                    self.setbacks.line_up(message, postponed.get(message), now)
+                elif error := dismissed[message]:
+                    self.setbacks.bury(message, error)
+                else:
+                    message._phase = DONE
+                    self.ledger.ack(message)
+            self.setbacks.bury_blockers(self.window.ceiling)
+
+    def collect(self, doze: bool) -> tuple[Due, list[Message], list[Confirmation]]:
+        """Take what is due. With `doze` and nothing due, the next answer rings the doorbell."""
+        with self.lock:
+            due = self.ledger.collect()
+            renewals = [message for message in self._renewals if not message._settled]
+            confirmations, self._confirmations, self._renewals = self._confirmations, [], []
+            held = self.ledger.count
+            self.driver_dozing = not held or (doze and not (due.acks or due.actions))
+            starved = bool(self._idle) and not (self.lanes.may_have_work or self.paused)
+            self.window.adapt(self._clock(), self._tally.called, held, starved)
+        return due, renewals, confirmations
+
+    @property
+    def room(self) -> int:
+        if self.stopping or self.ledger.bytes >= self.window.max_bytes or "operator" in self._holds:
+            return 0
+        return max(self.window.size - self.ledger.count, 0)
+
+    @property
+    def paused(self) -> bool:
+        return bool(self._holds or self.setbacks.paused_until)
+
+    def open_stream(self, stream: Stream) -> None:
+        with self.lock:
+            self.ledger.streams[stream] = None
+
+    def withhold(self, streams: Collection[Stream]) -> None:
+        """Start no more calls for these streams."""
+        with self._change():
+            for message in self.lanes.remove_if(lambda message: message.stream in streams):
+                self.setbacks.release([message])
+
+    def retire(self, streams: Collection[Stream]) -> list[Message]:
+        """End these epochs. Returns the messages whose answer had not been sent."""
+        with self._change():
+            return self._drop(*self.ledger.retire([s for s in streams if not s._loose]))
+
+    def lose(self, messages: Iterable[Message]) -> list[Message]:
+        with self._change():
+            return self._drop(*self.ledger.lose(messages))
+
+    def _drop(self, stale: list[Message], unsent: list[Message]) -> list[Message]:
+        self.setbacks.forget(stale)
+        if stale:
+            self.lanes.remove_if(lambda message: message._phase == DONE)
+        return unsent
+
+    def set_intake(self, is_open: bool) -> None:
+        with self._change() as now:
+            self.intake_open = is_open
+            self.last_work = now
+
+    def fail_confirmations(self) -> None:
+        with self.lock:
+            confirmations, self._confirmations = self._confirmations, []
+        for confirmation in confirmations:
+            confirmation.future.set_exception(ConnectionLost("the connection was lost"))
+
+    def select(self, test: Callable[[Message], object]) -> list[Message]:
+        with self.lock:
+            return list(filter(test, self.ledger.held()))
+
+    # The workers' side
+
+    def take(self, seat: Seat) -> list[Message] | None:
+        """The next call. If empty, the seat must sleep; if None, the work is over."""
+        with self.lock:
+            lanes = self.lanes
+            if self._gated and not self._may_take():
+                job = []
+            elif self._batch_size == 1 and not (lanes.lanes or lanes.tracks_calls):
+                job = [lanes.line.popleft()] if lanes.line else []
+            else:
+                job = lanes.take(self._batch_size)
+            if job:
+                for message in job:
+                    message._phase = RUNNING
+                    message._settled = False
+                    message.attempt += 1
+                seat.job = job
+                seat.since = self._clock()
+                if self._idle and lanes.may_have_work:
+                    self._idle.pop().wake()
+                return job
+            if self.stopping and self._drained():
+                while self._idle:
+                    self._idle.pop().wake()
+                return None
+            seat.prepare_to_sleep()
+            self._idle.append(seat)
+            if seat.since:
+                self.last_work, seat.since = self._clock(), 0.0
+            # With much of the window answered, the broker may be waiting for those answers.
+            hurry = len(self.ledger.acked) * 4 >= self.window.size
+        if hurry:
+            self._ring_driver()
+        return job
+
+    def _may_take(self) -> bool:
+        if self.paused:
+            return False
+        line = self.lanes.line
+        if self.stopping or self.lanes.lanes or not 0 < len(line) < self._batch_size:
+            return True
+        due = line[0]._fetch.at + self._batch_wait
+        if due <= self._clock() or self.ledger.count >= self.window.size:
+            return True
+        if due != self._batch_due:
+            self._batch_due = due
+            self.setbacks.at(due, None, lambda: None)
+            self._ring_supervisor()
+        return False
+
+    def finish(self, seat: Seat) -> Sequence[Message]:
+        """The call returned. Returns the messages whose refusal failed: they count as raising."""
+        job = seat.job
+        with self.lock:
+            for message in job:
+                if message._history is not None or message._acked > message._settled:
+                    break
+            else:
+                self._returned(job)
+                if self.lanes.lanes:
+                    self.lanes.release(job)
+                seat.job = ()
+                ring = self.driver_dozing
+                job = ()
+        if not job:
+            if ring:
+                self.driver_dozing = False
+                self._ring_driver()
+            return job
+        with self._change() as now:
+            refused = [m for m in job if not m._settled and m._past.failed_refusal]
+            for message in refused:
+                error = NotAnswered(message._past.failed_refusal)
+                self.setbacks.failed(message, error, now, self.stopping)
+            returned = [message for message in job if message._phase == RUNNING]
+            self._returned([message for message in returned if message not in refused])
+            self._close_call(seat, now)
+        return refused
+
+    def _returned(self, job: Sequence[Message]) -> None:
+        tally = self._tally
+        for message in job:
+            message._phase = DONE
+            message._batch = None
+            if message._settled:
+                continue
+            if self._acks_itself or message._loose:
+                tally.runtime_acks += not message._loose
+                self.ledger.ack(message)
+            else:
+                self.ledger.leave_unanswered(message)
+        tally.called += len(job)
+        tally.handled += len(job)
+
+    def end_badly(
+        self, seat: Seat, verdict: Callable[[Setbacks, list[Message], float], Sequence[Message]]
+    ) -> None:
+        """End a call by a verdict on its unsettled messages. It returns those that succeeded."""
+        with self._change() as now:
+            unsettled = [message for message in seat.job if not message._settled]
+            self._tally.called += len(seat.job)
+            if unsettled:
+                self._returned(verdict(self.setbacks, unsettled, now))
+            self._close_call(seat, now)
+
+    def _close_call(self, seat: Seat, now: float) -> None:
+        for message in seat.job:
+            message._batch = None
+            if message._phase == RUNNING:
+                message._phase = DONE
+            if past := message._history:
+                past.failed_refusal = None
+                if past.redelivery:
+                    self.setbacks.redeliver(message, past.redelivery, now, self.stopping)
+        self.lanes.release(seat.job)
+        self.setbacks.bury_blockers(self.window.ceiling)
+        seat.job = ()
+
+    def ack_on_receipt(self, job: Sequence[Message], timeout: float) -> Future[None] | None:
+        with self._change():
+            owed = [message for message in job if not (message._loose or message._settled)]
+            for message in owed:
+                self.ledger.ack_on_receipt(message)
+            self._tally.runtime_acks += len(owed)
+            return self._confirm(owed, timeout) if owed else None
+
+    def _confirm(self, messages: Sequence[Message], timeout: float) -> Future[None]:
+        future: Future[None] = Future()
+        self._confirmations.append(Confirmation(messages, timeout, future))
+        return future
+
+    # Verbs, from any thread
+
+    def answer(self, message: Message, action: Action) -> bool | Future[None]:
+        """Carry out a verb. False if it is settled or not ours; a future if it must be awaited."""
+        if action.effect is _ACK and not action.confirm:
+            with self.lock:
+                if message._settled:
+                    return False
+                plain = message._phase == RUNNING and (
+                    action.reach is _ONE
+                    or (
+                        action.reach is Reach.STREAM
+                        and message._batch is None
+                        and not message.stream._unanswered
+                    )
+                )
+                if plain:
+                    self.ledger.ack(message)
+            if plain:
+                if self.driver_dozing:
+                    self.driver_dozing = False
+                    self._ring_driver()
+                return True
+        with self._change() as now:
+            if message._settled:
+                return False
+            if action.effect is Effect.RENEW:
+                message._past.renewed_at = now
+                self._renewals.append(message)
+                return True
+            covered = [] if action.reach is _ONE else self.ledger.covered_by(message, action)
+            covered.append(message)
+            for one in covered:
+                self._settle(one, action, now)
+            return self._confirm(covered, action.confirm) if action.confirm else True
+
+    def ack_all(self, messages: Sequence[Message]) -> None:
+        with self._change() as now:
+            for message in messages:
+                if message._phase == RUNNING and not message._settled:
+                    self.ledger.ack(message)
+                elif not message._settled:
+                    self._settle(message, Action(_ACK), now)
+
+    def _settle(self, message: Message, action: Action, now: float) -> None:
+        if message._phase == UNANSWERED:
+            self.ledger.take_up(message)
+            message._phase = DONE
+        elif message._phase in (BUFFERED, WAITING):
+            self.setbacks.withdraw(message)
+        if action.effect is _ACK:
+            self.ledger.ack(message)
+        elif action.effect is Effect.REQUEUE:
+            self.setbacks.requeue(message, action, now)
+        elif action.effect is Effect.REDELIVER:
+            self.setbacks.redeliver(message, action, now, self.stopping)
+        elif action.effect is Effect.DEAD_LETTER:
+            self.setbacks.bury(message, Permanent("terminated by the handler"))
+        else:
+            self.ledger.refuse(message, action)
+
+    def note_failed_refusal(self, message: Message, reason: str) -> None:
+        with self.lock:
+            if not message._settled and message._phase in (RUNNING, UNANSWERED):
+                message._past.failed_refusal = reason
+                self.ledger.take_up(message)
+
+    # The supervisor's side
+
+    def tick(self) -> tuple[float, list[Message], list[Message]]:
+        """Fire timers. Returns when the next is due, dead letters to send, and rejections."""
+        with self.lock:
+            setbacks = self.setbacks
+            due = setbacks.fire(self._clock())
+            burials = [message for message in setbacks.burials if message in setbacks.burying]
+            rejected, setbacks.rejected, setbacks.burials = setbacks.rejected, [], []
+            self._gated = self.stopping or self.paused or bool(self._batch_wait)
+            if self._idle and self.lanes.may_have_work:
+                self._idle.pop().wake()
+            ring = self.ledger.actions or (self.driver_dozing and self.ledger.acked)
+        if ring:
+            self._ring_driver()
+        return due, burials, rejected
+
+    def burials_ended(self, stored: Iterable[Message], failed: Iterable[Message]) -> list[Message]:
+        """Returns the messages that are acknowledged now."""
+        with self._change() as now:
+            self.last_work = now
+            for message in failed:
+                self.setbacks.burial_failed(message, now, self.stopping)
+            acked = [m for m in stored if self.setbacks.buried(m) and not m._loose]
+            self._tally.runtime_acks += len(acked)
+            return acked
+
+    def hold(self, reason: str, held: bool) -> None:
+        """Start no call until this reason is lifted."""
+        with self._change():
+            (self._holds.add if held else self._holds.discard)(reason)
+        self._ring_driver()
+
+    @property
+    def busy(self) -> bool:
+        setbacks = self.setbacks
+        pending = self.lanes.line or self.lanes.lanes or setbacks.waiting or setbacks.burying
+        return bool(pending or self.calls() or self.ledger.actions)
+
+    def calls(self) -> list[Sequence[Message]]:
+        return [job for seat in self.seats if (job := seat.job)]
+
+    # Stopping
+
+    def stop(self, after: int = NOTHING) -> None:
+        """Start no call but for arrivals up to `after`, and for what cannot go back."""
+        with self._change():
+            self._cutoff = min(self._cutoff, after) if self.stopping else after
+            if not self.stopping:
+                self.stopping = True
+                self.setbacks.hurry_burials()
+
+    @property
+    def finishing_a_batch(self) -> bool:
+        return self._cutoff != NOTHING
+
+    def _wind_down(self) -> None:
+        if "operator" in self._holds:
+            self._holds.discard("operator")
+            self._cutoff = NOTHING
+        out_of_time = bool(self.setbacks.paused_until) or "overtime" in self._holds
+        if out_of_time:
+            self._cutoff = NOTHING
+
+        def must_leave(message: Message) -> bool:
+            if message._loose:
+                return out_of_time or message._phase == WAITING
+            return message._seq > self._cutoff
+
+        self._evict(self.setbacks.cancel_postponed() + self.lanes.remove_if(must_leave))
+        # A retry within the batch is not waited for. It holds up its lane to the end.
+        for message in [m for m in self.setbacks.waiting if m._phase == WAITING]:
+            del self.setbacks.waiting[message]
+
+    def _evict(self, messages: Iterable[Message]) -> None:
+        for message in messages:
+            if message._loose:
+                error = message._past.error or AckwireError("the subscriber stopped first")
+                self.setbacks.bury(message, error)
+            else:
+                self.setbacks.release([message])
+
+    def _drained(self) -> bool:
+        if self.lanes.may_have_work and self.paused:
+            return False
+        return not (self.intake_open or self.setbacks.burying or self.calls())
+
+    def abandon_calls(self) -> None:
+        """Time is up. What is still running goes unacknowledged, whatever it does later."""
+        with self._change():
+            running = [m for job in self.calls() for m in job if not m._settled]
+            for message in running:
+                if message._loose:
+                    self.setbacks.bury(message, AckwireError("still running at stop_timeout"))
+                else:
+                    message._settled = message._past.stale = True
+
+    def release_all(self) -> None:
+        """The last step: everything that is still held, and not running, goes back."""
+        with self.lock:
+            self.lanes.remove_if(lambda message: True)
+            answered = {message for _, message in self.ledger.actions}
+            for message in list(self.ledger.held()):
+                idle = message._phase != RUNNING and message not in answered
+                if idle and not (message._acked or message._loose):
+                    message._phase = DONE
+                    self.setbacks.forget([message])
+                    self.ledger.refuse(message, RELEASE)

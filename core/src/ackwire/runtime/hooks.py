@@ -1,0 +1,164 @@
+"""Calls the hooks that only observe. Whatever they raise is logged and changes nothing."""
+
+import inspect
+import logging
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Collection, Coroutine
+from concurrent.futures import Future
+from typing import Any
+
+import pluggy
+
+from ackwire.contract import NORMAL, Response
+from ackwire.errors import AckwireError, describe
+from ackwire.hookspecs import hook_manager
+from ackwire.message import Message
+from ackwire.runtime.tally import Tally
+from ackwire.runtime.venue import Venue
+
+RUNTIME_ACK = Response("*ACK", (), NORMAL, True)
+_log = logging.getLogger("ackwire")
+_MOST_QUEUED = 10_000
+
+
+class Hooks:
+    def __init__(
+        self,
+        name: str,
+        defined: Collection[str],
+        observers: pluggy.PluginManager,
+        venue: Venue,
+        tally: Tally,
+    ) -> None:
+        self.subscriber: object = None
+        self._name = name
+        self.handler = hook_manager()
+        """Empty until the handler has been made."""
+        self._observers = observers
+        self._venue = venue
+        self._tally = tally
+        self._lock = threading.Lock()
+        self._queued: deque[Callable[[], Coroutine[Any, Any, None]]] = deque(maxlen=_MOST_QUEUED)
+        self._delivering = False
+        self._delivery: Future[None] | None = None
+        self._responses: set[Future[None]] = set()
+        self._stopping = self._closed = False
+        self.hears_responses, self.hears_errors = (
+            hook in defined or bool(getattr(observers.hook, hook).get_hookimpls())
+            for hook in ("on_response", "on_error")
+        )
+
+    def log(self, message: Message | None = None) -> logging.LoggerAdapter[logging.Logger]:
+        about = None if message is None else message.id or f"from {message.source}"
+        return _Named(_log, {"subscriber": self._name, "message_id": about})
+
+    async def start(self) -> None:
+        """The handler's `on_start` may raise: that refuses the start."""
+        for work in self._call(self._observers, "on_start", {}):
+            await self._venue.resolve(work)
+        for result in self.handler.hook.on_start(subscriber=self.subscriber):
+            if inspect.isawaitable(result):
+                await self._venue.resolve(result)
+
+    async def call(self, hook: str, **arguments: object) -> None:
+        for manager in (self._observers, self.handler):
+            for work in self._call(manager, hook, arguments):
+                await self._venue.resolve(work)
+
+    def _call(
+        self, manager: pluggy.PluginManager, hook: str, arguments: dict[str, object]
+    ) -> list[Awaitable[None]]:
+        if self._closed:
+            return []
+        try:
+            results = getattr(manager.hook, hook)(subscriber=self.subscriber, **arguments)
+        except (Exception, SystemExit):
+            self.log().exception("%s raised", hook)
+            return []
+        return [self._guarded(hook, one) for one in results if inspect.isawaitable(one)]
+
+    async def _guarded(self, hook: str, work: Awaitable[object]) -> None:
+        try:
+            await work
+        except (Exception, SystemExit):
+            self.log().exception("%s raised", hook)
+
+    def observe_now(self, hook: str, **arguments: object) -> None:
+        self._call_now(self._observers, hook, arguments)
+
+    def responded(self, response: Response, message: Message | None) -> None:
+        for manager in (self._observers, self.handler):
+            self._call_now(manager, "on_response", {"response": response, "message": message})
+
+    def _call_now(
+        self, manager: pluggy.PluginManager, hook: str, arguments: dict[str, object]
+    ) -> None:
+        """For callers that cannot await: an async implementation goes to the loop."""
+        for work in self._call(manager, hook, arguments):
+            self._responses.add(future := self._venue.loop.submit(work))
+            future.add_done_callback(self._responses.discard)
+
+    def record(self, error: BaseException, message: Message | None, *, trace: bool) -> None:
+        text = describe(error)
+        self._tally.errors.append((time.time(), text))
+        trace = trace and not isinstance(error, AckwireError)
+        self.log(message).error("%s", text, exc_info=error if trace else None)
+
+    def report(self, error: BaseException, message: Message | None = None) -> None:
+        """From the runtime's own threads, which run no user code: log now, `on_error` soon."""
+        self.record(error, message, trace=True)
+        if self.hears_errors:
+            self.soon("on_error", error=error, message=message)
+
+    def soon(self, hook: str, **arguments: object) -> None:
+        """In order, and beside the handler, which may be the very thing that is stuck."""
+        with self._lock:
+            if self._stopping:
+                return
+            self._queued.append(lambda: self.call(hook, **arguments))
+            if self._delivering:
+                return
+            self._delivering = True
+            self._delivery = self._venue.spawn(self._deliver())
+
+    async def _deliver(self) -> None:
+        while True:
+            with self._lock:
+                if not self._queued:
+                    self._delivering = False
+                    return
+                call = self._queued.popleft()
+            await call()
+
+    async def catch_up_on_responses(self) -> None:
+        for future in self._responses.copy():
+            await self._venue.wait(future)
+
+    async def stop(self, *, patient: bool) -> None:
+        """Call `on_stop`. Only responses to its own verbs are heard after it has begun."""
+        with self._lock:
+            self._stopping = True
+        if patient:
+            if self._delivery:
+                await self._venue.wait(self._delivery)
+            await self.catch_up_on_responses()
+        await self.call("on_stop")
+        await self.catch_up_on_responses()
+        self._closed = True
+
+
+class _Named(logging.LoggerAdapter[logging.Logger]):
+    """Names the subscriber and the message, in the text and as fields."""
+
+    def process(self, msg: Any, kwargs: Any) -> tuple[Any, Any]:
+        fields = self.extra or {}
+        about = "" if fields["message_id"] is None else f" message {fields['message_id']!s:.200}"
+        prefix = " ".join(f"[{fields['subscriber']}{about}]".split())
+        return f"{prefix} {msg}", {**kwargs, "extra": fields}
+
+    def log(self, level: int, msg: object, *args: object, **kwargs: Any) -> None:
+        # Formatted first: an id with a "%" in it must not be taken for a placeholder.
+        if self.isEnabledFor(level):
+            super().log(level, str(msg) % args if args else msg, **kwargs)

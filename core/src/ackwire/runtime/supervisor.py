@@ -1,0 +1,154 @@
+"""Keeps one subscriber: starts its lives, applies `on_failure`, and reports its status."""
+
+import logging
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import Future
+
+import pluggy
+
+from ackwire.config import backoff
+from ackwire.errors import describe
+from ackwire.plan import Plan
+from ackwire.runtime.lifecycle import Life
+from ackwire.runtime.status import State, Status
+from ackwire.runtime.tally import Tally
+from ackwire.runtime.venue import UserLoop, start_thread
+
+_log = logging.getLogger("ackwire")
+_FIRST_RESTART, _LONGEST_RESTART = 0.5, 30.0
+
+
+class Supervisor:
+    def __init__(
+        self,
+        plan: Plan,
+        observers: pluggy.PluginManager,
+        loop: UserLoop,
+        state: object,
+        stop_all: Callable[[], None],
+    ) -> None:
+        self.plan = plan
+        self.failure: BaseException | None = None
+        self.ended: Future[None] = Future()
+        self.ended.set_result(None)
+        self._observers = observers
+        self._loop = loop
+        self._user_state = state
+        self._stop_all = stop_all
+        self._tally = Tally()
+        self._stop = threading.Event()
+        self._paused = False
+        self._watch_depth = False
+        self._life: Life | None = None
+
+    def start(self) -> Future[None]:
+        """The future ends with the first `on_start`."""
+        self._stop.clear()
+        self.ended = Future()
+        life = self._begin()
+        start_thread(lambda: self._supervise(life), f"ackwire-{self.plan.name}-supervisor")
+        return life.started
+
+    def _begin(self) -> Life:
+        self.failure = None
+        self._life = life = Life(
+            self.plan, self._observers, self._loop, self._tally, self._user_state
+        )
+        life.failed.add_done_callback(lambda failed: self._failed(failed.result()))
+        self.pause(self._paused)
+        life.driver.watch_depth = self._watch_depth
+        if self._stop.is_set():
+            life.stop()
+        return life
+
+    def _failed(self, error: BaseException) -> None:
+        self.failure = error
+        if self.plan.config.on_failure == "exit":
+            self._stop_all()
+
+    def _supervise(self, life: Life) -> None:
+        failures = 0
+        try:
+            while True:
+                began = time.monotonic()
+                life.execute()
+                if self.failure is None or self.plan.config.on_failure != "restart":
+                    return
+                failures = 1 if time.monotonic() - began > _LONGEST_RESTART else failures + 1
+                if self._stop.wait(backoff(failures, _FIRST_RESTART, _LONGEST_RESTART)):
+                    return
+                _log.info("[%s] restarting", self.plan.name)
+                life = self._begin()
+        except Exception as error:
+            _log.exception("[%s] the runtime failed", self.plan.name)
+            self._failed(error)
+            life.stop()
+        finally:
+            _log.info("[%s] %s", self.plan.name, "failed" if self.failure else "stopped")
+            self.ended.set_result(None)
+
+    def stop(self) -> None:
+        self._stop.set()
+        if self._life:
+            self._life.stop()
+
+    def pause(self, paused: bool) -> None:
+        self._paused = paused
+        if self._life:
+            self._life.desk.hold("operator", paused)
+
+    def watch_depth(self) -> None:
+        self._watch_depth = True
+        if self._life:
+            self._life.driver.watch_depth = True
+
+    def status(self) -> Status:
+        plan, tally, life = self.plan, self._tally, self._life
+        identity = (plan.name, plan.broker.name, str(plan.broker.url), plan.subscription.sources)
+        if life is None:
+            return Status(*identity, state="stopped")
+        desk, consumer, now = life.desk, life.driver.consumer, time.monotonic()
+        connected = consumer is not None and consumer.ready
+        with desk.lock:
+            idle = connected and not (desk.busy or self._paused)
+            idle_since = max(desk.last_work, desk.setbacks.expected_until)
+        responses = dict(tally.responses)
+        if tally.runtime_acks:
+            responses["*ACK", 0] = responses.get(("*ACK", 0), 0) + tally.runtime_acks
+        ended = self.ended.done()
+        return Status(
+            *identity,
+            state=self._state(life, connected),
+            connected=connected,
+            stalled=None if ended else life.watchdog.stalled,
+            failure=describe(self.failure) if self.failure else None,
+            turned_ago=now - life.driver.turned_at if consumer else 0.0,
+            idle_for=max(now - idle_since, 0.0) if idle else 0.0,
+            received=tally.received,
+            handled=tally.handled,
+            retries=tally.retries,
+            dead_letters=tally.dead_letters,
+            reconnects=tally.reconnects,
+            responses=responses,
+            in_flight=0 if ended else desk.ledger.count,
+            running=len(desk.calls()),
+            prefetch=desk.window.size,
+            backlog=life.driver.depth.backlog,
+            details=life.driver.depth.details,
+            errors=tuple(tally.errors),
+        )
+
+    def _state(self, life: Life, connected: bool) -> State:
+        if self.failure:
+            return "failed"
+        if self.ended.done():
+            return "stopped"
+        if life.desk.stopping:
+            return "stopping"
+        if not life.started.done():
+            return "starting"
+        if self._paused:
+            return "paused"
+        return "running" if connected else "connecting"

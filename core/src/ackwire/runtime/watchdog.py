@@ -1,0 +1,59 @@
+"""Notices a subscriber that is alive but gets nowhere."""
+
+from ackwire.config import SubscriberConfig
+from ackwire.errors import HandlerHung, Stalled
+from ackwire.runtime.desk import Desk
+from ackwire.runtime.hooks import Hooks
+from ackwire.runtime.venue import Seat
+
+
+class Watchdog:
+    def __init__(self, config: SubscriberConfig, desk: Desk, hooks: Hooks) -> None:
+        self.interval = min(1.0, config.hung_after / 4, config.stalled_after / 4)
+        self.stalled: str | None = None
+        self._config = config
+        self._desk = desk
+        self._hooks = hooks
+        self._reported: dict[Seat, float] = {}
+        self._full_since: float | None = None
+        self._full_reported = False
+
+    def check(self, now: float) -> None:
+        hung, full = self._hung(now), self._full(now)
+        self.stalled = hung or full
+
+    def _hung(self, now: float) -> str | None:
+        reason = None
+        for seat in self._desk.seats:
+            job, since = seat.job, seat.since
+            if not job or not since or seat.aside:
+                continue
+            renewed = max(m._history.renewed_at if m._history else 0.0 for m in job)
+            if now - max(since, renewed) > self._config.hung_after:
+                reason = f"a handler call has been running for {now - since:.0f} s"
+                if self._reported.get(seat) != since:
+                    self._reported[seat] = since
+                    self._hooks.report(HandlerHung(f"{reason}, at:\n{seat.stack()}"), job[0])
+        return reason
+
+    def _full(self, now: float) -> str | None:
+        desk = self._desk
+        with desk.lock:
+            unanswered = desk.ledger.unanswered
+            windows = [(len(stream._held), stream.window) for stream in desk.ledger.streams]
+            full = not desk.room or any(window and held >= window for held, window in windows)
+            stuck = unanswered and full and not (desk.busy or desk.paused or desk.stopping)
+        if not stuck:
+            self._full_since, self._full_reported = None, False
+            return None
+        self._full_since = max(self._full_since or now, desk.last_work)
+        if now - self._full_since < self._config.stalled_after:
+            return None
+        reason = (
+            f"stalled: the prefetch window is full, and the handler left {unanswered} messages"
+            f' unsettled; with ack = "{self._config.ack}" it must answer each, or raise prefetch'
+        )
+        if not self._full_reported:
+            self._full_reported = True
+            self._hooks.report(Stalled(reason))
+        return reason

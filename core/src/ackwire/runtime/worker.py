@@ -1,0 +1,204 @@
+"""One worker: takes calls from the desk, runs the handler, and says how each call ended."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from operator import attrgetter
+from typing import Any
+
+from ackwire.contract import Settler
+from ackwire.contract.vocabulary import Vocabulary
+from ackwire.errors import AckwireError, NotAnswered, Permanent, Unavailable
+from ackwire.message import Batch, Message
+from ackwire.runtime.calls import Guilty, SubscriberFailure
+from ackwire.runtime.desk import Desk
+from ackwire.runtime.hooks import RUNTIME_ACK, Hooks
+from ackwire.runtime.setbacks import Setbacks
+from ackwire.runtime.suspects import Suspects, alone
+from ackwire.runtime.venue import Seat, Venue
+
+_redelivered = attrgetter("redelivered")
+# An async handler that never suspends must still let the loop's other tasks run.
+_TURN_SECONDS = 0.002
+_RECEIPT_SECONDS = 10.0
+
+
+@dataclass(frozen=True)
+class Worker:
+    desk: Desk
+    venue: Venue
+    hooks: Hooks
+    suspects: Suspects
+    vocabulary: Vocabulary
+    settler: Settler
+    call: Callable[[Any], Any]
+    """Takes a message, or a `Batch`."""
+    batches: bool
+    is_async: bool
+    fail: Callable[[BaseException], None]
+
+    async def run(self) -> None:
+        desk, call, batches, is_async = self.desk, self.call, self.batches, self.is_async
+        seat = self.venue.seat()
+        desk.seats.append(seat)
+        plain = not (batches or self.hooks.hears_responses or self.settler is Settler.ON_RECEIPT)
+        yield_at = 0.0
+        while (job := desk.take(seat)) is not None:
+            if not job:
+                await seat.sleep()
+                yield_at = 0.0
+                continue
+            if plain and not job[0].redelivered:
+                # `_call` without its extras. Nearly every message comes this way.
+                try:
+                    result = await call(job[0]) if is_async else call(job[0])
+                    if result is not None:
+                        await self._examine(result, job)
+                except BaseException as error:
+                    await self._raised(seat, error)
+                else:
+                    if refused := desk.finish(seat):
+                        await self._tell_of(refused)
+            elif any(map(_redelivered, job)):
+                await self._call_again(seat)
+            else:
+                await self._call(seat)
+            if is_async and seat.since > yield_at:
+                if yield_at:
+                    await self.venue.nap(0)
+                yield_at = seat.since + _TURN_SECONDS
+
+    async def _call(self, seat: Seat) -> None:
+        job, hooks = seat.job, self.hooks
+        if self.settler is Settler.ON_RECEIPT:
+            job = await self._ack_on_receipt(job)
+        try:
+            if job:
+                result = self.call(self._batch(job) if self.batches else job[0])
+                if result is not None:
+                    await self._examine(result, job)
+        except BaseException as error:
+            await self._raised(seat, error)
+        else:
+            owed = [m for m in job if not (m._settled or m._loose)] if hooks.hears_responses else []
+            await self._tell_of(self.desk.finish(seat))
+            for message in owed:
+                if message._acked and self.settler is Settler.ON_SUCCESS:
+                    await hooks.call("on_response", response=RUNTIME_ACK, message=message)
+        if hooks.hears_responses:
+            await hooks.catch_up_on_responses()
+
+    @staticmethod
+    def _batch(job: Sequence[Message]) -> Batch:
+        batch = Batch(job)
+        for message in job:
+            message._batch = batch
+        return batch
+
+    async def _ack_on_receipt(self, job: Sequence[Message]) -> list[Message]:
+        owed = [message for message in job if not message._loose]
+        if sent := self.desk.ack_on_receipt(job, _RECEIPT_SECONDS):
+            # If that failed the broker may have the ack all the same, so the call goes ahead.
+            with contextlib.suppress(AckwireError):
+                await self.venue.wait(sent)
+        for message in owed if self.hooks.hears_responses else ():
+            if message._loose:
+                await self.hooks.call("on_response", response=RUNTIME_ACK, message=message)
+        return [message for message in job if message._loose]
+
+    async def _examine(self, result: object, job: Sequence[Message]) -> None:
+        if inspect.isawaitable(result):
+            result = await self.venue.resolve(result)
+        if self.vocabulary.is_verb(result) and any(not (m._settled or m._loose) for m in job):
+            raise NotAnswered(f"the handler returned {result!r}; give verbs with message.respond()")
+
+    async def _tell_of(self, refused: Sequence[Message]) -> None:
+        for message in refused:
+            await self._tell(message._past.error or NotAnswered(), message)
+
+    async def _tell(self, error: BaseException, message: Message | None) -> None:
+        first_time = message is None or message._history is None or not message._past.failures
+        self.hooks.record(error, message, trace=first_time)
+        if self.hooks.hears_errors:
+            await self.hooks.call("on_error", error=error, message=message)
+
+    async def _raised(self, seat: Seat, error: BaseException) -> None:
+        if self.venue.cancelled() or isinstance(error, GeneratorExit):
+            raise error
+        job = seat.job
+        if isinstance(error, SystemExit | KeyboardInterrupt | SubscriberFailure):
+            self.fail(error.__cause__ or error if isinstance(error, SubscriberFailure) else error)
+            self._put_back(seat)
+            return
+        if isinstance(error, Guilty):
+            for message, cause in error.errors.items():
+                await self._tell(cause, message)
+        else:
+            # First, so that `on_error` may still settle the message.
+            await self._tell(error, job[0] if len(job) == 1 else None)
+        stopping = self.desk.stopping
+
+        def verdict(setbacks: Setbacks, unsettled: list[Message], now: float) -> list[Message]:
+            if isinstance(error, Unavailable):
+                setbacks.unavailable(unsettled, now)
+            elif isinstance(error, Guilty):
+                return _blame(setbacks, error, unsettled, now, stopping)
+            elif len(job) > 1:
+                setbacks.split(unsettled, now)
+            elif isinstance(error, Permanent):
+                setbacks.give_up(job[0], error)
+            else:
+                setbacks.failed(job[0], error, now, stopping)
+            return []
+
+        self.desk.end_badly(seat, verdict)
+
+    def _put_back(self, seat: Seat, singly: Mapping[Message, int] | None = None) -> None:
+        def verdict(setbacks: Setbacks, unsettled: list[Message], now: float) -> list[Message]:
+            for message in unsettled:
+                if singly and message in singly:
+                    message._past.batch_limit = 1
+                setbacks.not_called(message, now)
+            return []
+
+        self.desk.end_badly(seat, verdict)
+
+    async def _call_again(self, seat: Seat) -> None:
+        """Some of these were delivered before, and may be what killed the process."""
+        job = seat.job
+        marks = self.suspects.marks(job)
+        deaths = self.suspects.deaths(marks)
+        if not deaths:
+            with self.suspects.watching(marks, counts=False):
+                await self._call(seat)
+        elif len(job) > 1:
+            self._put_back(seat, singly=deaths)
+        elif deaths[job[0]] >= self.suspects.allowed:
+            died = f"the process died {deaths[job[0]]} times while this message ran alone"
+            await self._raised(seat, Permanent(died))
+        else:
+            async with alone(self.desk, seat, self.venue) as is_alone:
+                if self.desk.stopping and not self.desk.finishing_a_batch:
+                    self._put_back(seat)
+                    return
+                with self.suspects.watching(marks, counts=is_alone):
+                    await self._call(seat)
+
+
+def _blame(
+    setbacks: Setbacks, guilty: Guilty, unsettled: list[Message], now: float, stopping: bool
+) -> list[Message]:
+    innocent = [message for message in unsettled if message not in guilty.errors]
+    for message, error in guilty.errors.items():
+        if message._settled:
+            continue
+        if guilty.others_done:
+            setbacks.failed(message, error, now, stopping)
+        else:
+            setbacks.give_up(message, error)
+    if guilty.others_done:
+        return innocent
+    for message in innocent:
+        setbacks.not_called(message, now)
+    return []
