@@ -1,0 +1,96 @@
+"""What the plugin declares."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ackwire.broker import (
+    COMMON_MODES,
+    STOP,
+    Action,
+    Broker,
+    ConfigError,
+    Consumer,
+    Effect,
+    Link,
+    Mode,
+    Param,
+    Producer,
+    Purpose,
+    Reach,
+    Settler,
+    Subscription,
+    Url,
+    Verb,
+)
+from ackwire_stomp.consumer import StompConsumer
+from ackwire_stomp.destinations import queue_name
+from ackwire_stomp.options import StompOptions
+from ackwire_stomp.producer import StompProducer
+
+ACK = Verb("*ACK", "acknowledge; cumulative in mode `client`", Action(Effect.ACK))
+NACK = Verb(
+    "*NACK",
+    "deliver again; without `requeue`, leave it to the server's dead-lettering; "
+    "cumulative in mode `client`",
+    lambda requeue: Action(Effect.REQUEUE if requeue else Effect.DISCARD),
+    (Param("requeue", bool, True),),
+)
+
+
+class StompBroker(Broker[StompOptions]):
+    api_version = 1
+    name = "STOMP"
+    options_model = StompOptions
+    verbs = (ACK, NACK, STOP)
+    modes = (
+        *COMMON_MODES,
+        Mode("auto", Settler.ON_RECEIPT, "the runtime, as with `on_receipt`"),
+        Mode("client-individual", Settler.MANUAL, "the handler, one message at a time"),
+        Mode("client", Settler.MANUAL, "the handler; a verb covers earlier unanswered ones too"),
+    )
+    rejects = True
+
+    def __init__(self, url: Url, options: StompOptions, folder: Path) -> None:
+        super().__init__(url, options, folder)
+        self._keeps_dead_letters = False
+        if url.query:
+            raise ConfigError("a STOMP URL takes no query; such settings go in options")
+        if options.tls and url.scheme != "stomp+ssl":
+            raise ConfigError("options.tls needs a URL that starts with stomp+ssl://")
+        if set(f"{url.username}{url.password}{url.path}") & set("\0\r\n"):
+            raise ConfigError("STOMP cannot send a line end or NUL in a user, password or host")
+
+    def verbs_for(self, ack: str) -> Iterable[Verb]:
+        if ack == "client":
+            return ACK.amended(reach=Reach.STREAM), NACK.amended(reach=Reach.STREAM), STOP
+        return self.verbs
+
+    def check(self, subscription: Subscription) -> None:
+        if "\0" in subscription.sources[0] + subscription.group:
+            raise ConfigError("a STOMP source or group cannot hold a NUL")
+
+    def dead_letter_destination(self, group: str, given: str | None) -> str:
+        if given and not queue_name(given):
+            raise ConfigError(f"{given} does not store messages; dead letters need /queue/NAME")
+        return given or f"/queue/{group.replace('/', '%2F')}.dead"
+
+    def matches(self, source: str, destination: str) -> bool:
+        queue = queue_name(source)
+        return source == destination or (queue is not None and queue == queue_name(destination))
+
+    def derive(self, purpose: Purpose) -> "StompBroker":
+        # A server takes one connection for each client id.
+        connect = {k: v for k, v in self.options.connect_headers.items() if k != "client-id"}
+        changes: dict[str, Any] = {"subscribe_headers": {}, "connect_headers": connect}
+        if purpose != "publish":
+            changes["send_headers"] = {}
+        derived = type(self)(self.url, self.options.model_copy(update=changes), self.folder)
+        derived._keeps_dead_letters = purpose == "dead_letter"
+        return derived
+
+    def consumer(self, subscription: Subscription, link: Link) -> Consumer:
+        return StompConsumer(self.url, self.options, subscription, link)
+
+    def producer(self) -> Producer:
+        return StompProducer(self.url, self.options, always_declares=self._keeps_dead_letters)

@@ -1,0 +1,165 @@
+"""Consumes one destination on one connection. The ack ids end with it, and so does the consumer.
+
+On the wire every subscription is `client-individual`. A cumulative ack there would also settle
+messages that are still running, and `auto` has no prefetch limit.
+"""
+
+from collections.abc import Sequence
+from time import monotonic
+
+from ackwire.broker import Acks, Action, Consumer, Effect, Link, Message, Subscription, Url
+from ackwire_stomp.destinations import is_transient, on_the_wire, queue_name, undeclared
+from ackwire_stomp.frames import escape_name, header
+from ackwire_stomp.message import Origin, StompMessage
+from ackwire_stomp.options import StompOptions
+from ackwire_stomp.session import ErrorFrame, Session
+
+_PREFETCH_HEADERS = ("prefetch-count", "activemq.prefetchSize")
+# A limit can never be lowered, so it starts where even large messages fit, and stops early.
+_FIRST_PREFETCH = 8
+_GROWN_PREFETCH = 1000
+_MOST_PREFETCH = 32766
+
+
+class StompConsumer(Consumer):
+    def __init__(
+        self, url: Url, options: StompOptions, subscription: Subscription, link: Link
+    ) -> None:
+        self._link = link
+        self._most = min(subscription.max_prefetch, _GROWN_PREFETCH)
+        self._headers = {escape_name(k): v for k, v in options.subscribe_headers.items()}
+        self._id = self._headers.pop("id", subscription.group)
+        """A durable subscription is found again by this."""
+        self._by_ack_id = options.version == "1.2"
+        self._leaving = subscription.browsing
+        self._taking = True
+        self._again: list[Message] = []
+        self._owed: list[Message] = []
+        """Of a transient subscription: taken, and acknowledged once there is room for more."""
+        self._largest = 0
+        source = subscription.sources[0]
+        self._transient = is_transient(source, self._headers)
+        self._session = session = Session(url, options)
+        one_queue = session.rabbitmq and queue_name(source) is not None
+        self._grows = one_queue and not (
+            subscription.browsing or self._headers.keys() & {"prefetch-count", "exclusive"}
+        )
+        self._prefetch = min(link.window, _FIRST_PREFETCH if self._grows else _MOST_PREFETCH)
+        if subscription.browsing:
+            self._prefetch = _MOST_PREFETCH
+        self._destination = on_the_wire(source, session.rabbitmq)
+        try:
+            self._start(url, options)
+        except ErrorFrame as error:
+            raise error.as_refusal() from error
+        # RabbitMQ makes a new `message-id` for each delivery.
+        origin = Origin(
+            source, one_queue, b"amqp-message-id" if session.rabbitmq else b"message-id"
+        )
+        self._stream = link.open_stream(Acks.NONE if self._transient else Acks.ANY_ORDER, origin)
+
+    def _start(self, url: Url, options: StompOptions) -> None:
+        try:
+            self._first_subscription()
+        except ErrorFrame as error:
+            declaring = self._session.rabbitmq and self._destination.startswith("/queue/")
+            has_arguments = any(name.startswith("x-") for name in self._headers)
+            if not (declaring and (error.other_arguments or error.forbidden)) or has_arguments:
+                raise
+            self._session, self._destination = Session(url, options), undeclared(self._destination)
+            self._first_subscription()
+
+    def _first_subscription(self) -> None:
+        with self._session.closed_on_error():
+            self._subscribe(str(self._id), self._prefetch)
+            self._session.await_receipts()
+
+    def _subscribe(self, name: str, prefetch: int) -> None:
+        headers = dict.fromkeys(_PREFETCH_HEADERS, str(prefetch)) | self._headers
+        receipt = self._session.receipt()
+        self._session.protocol.subscribe(
+            self._destination, name, "client-individual", headers, receipt=receipt
+        )
+
+    def poll(self, room: int, timeout: float) -> list[Message]:
+        session = self._session
+        if room and self._owed:
+            self._answer("ACK", self._owed)
+            self._owed = []
+        if room and self._grows and self._largest:
+            self._grow()
+        deadline = monotonic() + timeout
+        rung = session.turn(0 if session.messages or self._again else timeout, self._link.doorbell)
+        while not (rung or session.messages or self._again) and (now := monotonic()) < deadline:
+            rung = session.turn(deadline - now, self._link.doorbell)
+        return self._take()
+
+    def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
+        self._answer("ACK", messages)
+
+    def apply(self, action: Action, messages: Sequence[Message]) -> None:
+        if action.effect is Effect.DISCARD:
+            self._answer("NACK", messages, requeue="false")
+        elif action.effect is Effect.RELEASE and self._leaving:
+            # They return when we disconnect. Refused, they would only come straight back to us,
+            # and after UNSUBSCRIBE the running calls could not be acknowledged.
+            pass
+        elif self._session.rabbitmq:
+            self._answer("NACK", messages, requeue="true")
+        elif self._taking:
+            # What NACK does is up to the server, and ActiveMQ takes it for "never again".
+            self._again += [StompMessage(old.body, old.raw, self._stream, True) for old in messages]
+
+    def confirm(self, messages: Sequence[Message], timeout: float) -> None:
+        # The server works in order, and an empty transaction changes nothing.
+        session = self._session
+        session.protocol.begin("confirm")
+        session.protocol.abort("confirm", receipt=session.receipt())
+        session.await_receipts(timeout)
+
+    def stop(self) -> list[Message]:
+        self._leaving, self._grows = True, False
+        if self._transient:
+            # What was sent to us is gone with the connection, so let it all arrive.
+            self.confirm((), 0)
+        arrived = self._take()
+        self._taking = False
+        return arrived
+
+    def close(self) -> None:
+        self._session.close()
+
+    def _grow(self) -> None:
+        """A queue's subscriptions share one channel, so another one adds to the prefetch limit."""
+        fitting = self._prefetch + self._link.room_bytes // self._largest
+        wanted = min(self._link.window, self._most, fitting)
+        if wanted > self._prefetch and wanted >= min(2 * self._prefetch, self._most):
+            self._subscribe(f"{self._id}+{wanted}", wanted - self._prefetch)
+            self._prefetch = wanted
+
+    def _take(self) -> list[Message]:
+        session, stream = self._session, self._stream
+        frames, session.messages = session.messages, []
+        if not self._taking:
+            return []
+        arrived, self._again = self._again, []
+        arrived += [StompMessage(body, head, stream, _redelivered(head)) for head, body in frames]
+        if frames and self._grows:
+            self._largest = max(self._largest, max(len(frame.body) for frame in frames), 1)
+        if self._transient:
+            self._owed += arrived
+        return arrived
+
+    def _answer(self, command: str, messages: Sequence[Message], **extra: str) -> None:
+        send = self._session.protocol.send_frame
+        for message in messages:
+            head = message.raw
+            if self._by_ack_id:
+                send(command, {"id": header(head, b"ack"), **extra})
+            else:
+                ids = {"message-id": header(head, b"message-id")}
+                send(command, {**ids, "subscription": header(head, b"subscription"), **extra})
+
+
+def _redelivered(head: bytes) -> bool:
+    return b"\nredelivered:true" in head and header(head, b"redelivered") == "true"

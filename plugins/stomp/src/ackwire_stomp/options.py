@@ -1,0 +1,39 @@
+"""The keys of `options`."""
+
+from typing import Annotated, Literal
+
+from pydantic import AfterValidator, Field
+
+from ackwire.broker import NetworkOptions
+
+Headers = dict[str, str | bool | int]
+
+
+def _without(*owned: str) -> AfterValidator:
+    def check(headers: Headers) -> Headers:
+        for name, value in headers.items():
+            if name in owned:
+                raise ValueError(f"ackwire sets the header {name} itself")
+            if not name or set(f"{name}{value}") & set("\0\r\n"):
+                raise ValueError("a header needs a name, and takes no line end or NUL")
+        return {
+            name: str(value).lower() if isinstance(value, bool) else str(value)
+            for name, value in headers.items()
+        }
+
+    return AfterValidator(check)
+
+
+class StompOptions(NetworkOptions):
+    version: Literal["1.2", "1.1"] = "1.2"
+    """The protocol's version."""
+    subscribe_headers: Annotated[Headers, _without("destination", "ack", "receipt")] = Field({})
+    """Added to SUBSCRIBE, such as `selector`, `durable` or `x-queue-type`."""
+    send_headers: Annotated[
+        Headers, _without("destination", "receipt", "content-length", "transaction")
+    ] = Field({})
+    """Added to each SEND, such as `content-type` or `expiration`."""
+    connect_headers: Annotated[
+        Headers, _without("accept-version", "heart-beat", "host", "login", "passcode")
+    ] = Field({})
+    """Added to CONNECT, such as `client-id`."""
