@@ -1,9 +1,7 @@
 """A rig: one broker in one protocol version or mode, as the shared suites see it."""
 
-from pathlib import Path
-
-from ackwire.broker import Url
 from ackwire.testing.conformance import Client
+from ackwire.testing.declaration import acknowledges
 from tests.rigs.proxy import Proxy
 
 
@@ -67,17 +65,9 @@ class Rig(Client):
         if ability == "server":
             return cls.server_type is not None
         if ability == "acknowledges":
-            return any(verb.name == "*ACK" for verb in cls.declared().verbs_for("manual"))
+            return acknowledges(cls.declared())
         value = getattr(cls if hasattr(cls, ability) else cls.declared(), ability)
         return value is not getattr(Rig, ability) if callable(value) else bool(value)
-
-    @classmethod
-    def declared(cls):
-        from ackwire.discovery import load_broker
-
-        plugin = load_broker(cls.scheme)
-        options = plugin.options_model.model_validate(cls.options)
-        return plugin(Url.parse(cls.example_url or f"{cls.scheme}://"), options, Path.cwd())
 
     @classmethod
     def plugin(cls):

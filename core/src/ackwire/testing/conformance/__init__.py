@@ -1,5 +1,11 @@
-"""The tests that every broker plugin must pass. They need pytest."""
+"""The tests that every broker plugin must pass. They need pytest: `ackwire[conformance]`."""
 
-from ackwire.testing.conformance.client import Client
+import pytest
 
-__all__ = ["Client"]
+pytest.register_assert_rewrite(f"{__name__}.suite", f"{__name__}.probe")
+
+from ackwire.testing.conformance.client import Client  # noqa: E402
+from ackwire.testing.conformance.probe import Probe  # noqa: E402
+from ackwire.testing.conformance.suite import Conformance  # noqa: E402
+
+__all__ = ["Client", "Conformance", "Probe"]

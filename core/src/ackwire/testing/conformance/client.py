@@ -6,7 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar
 
-from ackwire.message import Outgoing
+from ackwire.broker import Broker, Outgoing
+from ackwire.testing.declaration import declared
+from ackwire.testing.waiting import wait_until
 
 
 class Client(ABC):
@@ -14,13 +16,15 @@ class Client(ABC):
 
     scheme: ClassVar[str]
     example_url: ClassVar[str | None] = None
-    """Any valid URL, if the plugin refuses a bare `scheme://`. Nothing connects to it."""
+    """Any valid URL, if `scheme://localhost` is not one. Nothing connects to it."""
     options: ClassVar[Mapping[str, Any]] = {}
     """The plugin's options under test. With `scheme`, they decide which cases apply."""
     hasty_options: ClassVar[Mapping[str, Any]] = {}
     """Added where a test must outwait the broker: the shortest safe heartbeat and lease."""
     patience: ClassVar[float] = 0.0
     """Seconds after which, with `hasty_options`, the broker gives up on a silent subscriber."""
+    timeout: ClassVar[float] = 25.0
+    """Seconds that a test waits for anything."""
 
     # What the broker can carry, where the plugin's declaration does not say.
     has_headers: ClassVar[bool] = True
@@ -90,6 +94,27 @@ class Client(ABC):
 
     def close(self) -> None:  # noqa: B027
         """Disconnect, and remove what would burden later tests."""
+
+    # What the tests build from the above.
+
+    @classmethod
+    def declared(cls) -> Broker[Any]:
+        return declared(cls.example_url or cls.scheme, cls.options, Path.cwd())
+
+    def expect_held(self, count: int) -> None:
+        wait_until(
+            lambda: self.held() == count,
+            lambda: f"the broker to hold {count} messages; it holds {self.held()}",
+            self.timeout,
+        )
+
+    def expect_at(self, destination: str, count: int) -> list[Outgoing]:
+        """What is at a destination, once that is `count` messages or more."""
+        return wait_until(
+            lambda: found if len(found := self.read(destination)) >= count else [],
+            f"{count} messages at {destination}",
+            self.timeout,
+        )
 
     def publish(self, *bodies: object) -> None:
         """Send plain bodies to `source`."""

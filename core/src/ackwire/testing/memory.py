@@ -1,0 +1,227 @@
+"""The `memory` broker: no server, and the verbs, codes and modes of any installed plugin."""
+
+import math
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, Literal
+
+from pydantic import Field
+
+from ackwire.broker import (
+    STOP,
+    STOP_AFTER_BATCH,
+    Acks,
+    Action,
+    Broker,
+    ConnectionLost,
+    Consumer,
+    Depth,
+    Effect,
+    Link,
+    Message,
+    Options,
+    Outgoing,
+    PositiveSeconds,
+    Producer,
+    PublishError,
+    Subscription,
+    Url,
+    Verb,
+    leased,
+    text_or_bytes,
+)
+from ackwire.testing.declaration import acknowledges, declared
+from ackwire.testing.store import Entry, Store
+
+
+class MemoryOptions(Options):
+    like: str | None = None
+    """The scheme or URL of an installed plugin, whose verbs, codes and modes it takes on."""
+    like_options: dict[str, Any] = Field({}, repr=False)
+    """That plugin's options, where they change its verbs."""
+    acks: Literal["any_order", "in_order", "position", "none"] = "any_order"
+    """How it takes acknowledgements. Only `any_order` can give a refused message back."""
+    lease: PositiveSeconds | None = None
+    """Seconds after which it takes back a message that was not renewed; by default never."""
+    park: bool = False
+    """Keep refused messages, whatever their delay, until `Store.end_delays()`."""
+
+
+class MemoryMessage(Message):
+    __slots__ = ()
+    raw: Entry
+
+    @property
+    def source(self) -> str:
+        return self.raw.message.destination
+
+    @property
+    def id(self) -> str:
+        return str(self.raw.number)
+
+    @property
+    def key(self) -> Any:
+        return text_or_bytes(self.raw.message.key)
+
+    @property
+    def is_null(self) -> bool:
+        return self.raw.message.is_null
+
+    def header_items(self) -> Iterable[tuple[str, Any]]:
+        return self.raw.message.headers
+
+
+class Connection:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._epoch = store.epoch
+        self._check()
+
+    def _check(self) -> None:
+        if self._store.down or self._store.epoch != self._epoch:
+            raise ConnectionLost("the memory broker is disconnected")
+
+
+class MemoryConsumer(Connection, Consumer):
+    longest_delay = math.inf
+
+    def __init__(self, broker: "MemoryBroker", sources: tuple[str, ...], link: Link) -> None:
+        super().__init__(broker.store)
+        self.lease = broker.options.lease
+        self._park = broker.options.park
+        self._sources = sources
+        self._link = link
+        self._streams = {source: link.open_stream(broker.acks) for source in sources}
+        self._expiry: dict[Message, float] = {}
+        self._store.listeners.add(link.doorbell.ring)
+
+    def poll(self, room: int, timeout: float) -> list[Message]:
+        self._check()
+        self._expire()
+        due = self._store.next_due(self._sources)
+        self.expecting = due < math.inf
+        fetched = self._fetch(room)
+        if not fetched:
+            # The store rings the doorbell too, so the driver comes straight back for more.
+            until_due = max(due - time.monotonic(), 0) if room else timeout
+            self._link.doorbell.wait(min(timeout, until_due))
+        return fetched
+
+    def _fetch(self, room: int) -> list[Message]:
+        fetched: list[Message] = []
+        for source, stream in self._streams.items():
+            entries = self._store.take(source, room - len(fetched))
+            for entry in entries:
+                message = MemoryMessage(entry.message.body, entry, stream, entry.deliveries > 0)
+                entry.deliveries += 1
+                fetched.append(message)
+            if stream.acks is Acks.NONE:
+                self._store.remove(entries, self._store.acked)
+        self._lend(message for message in fetched if message.stream.acks is not Acks.NONE)
+        return fetched
+
+    def _lend(self, messages: Iterable[Message]) -> None:
+        self._expiry |= dict.fromkeys(messages, time.monotonic() + (self.lease or math.inf))
+
+    def _expire(self) -> None:
+        if self.lease:
+            now = time.monotonic()
+            if expired := [message for message, at in self._expiry.items() if at < now]:
+                self._store.give_back(self._surrender(expired))
+                self._link.lose(expired)
+
+    def _surrender(self, messages: Sequence[Message]) -> list[Entry]:
+        self._check()
+        return [message.raw for message in messages if self._expiry.pop(message, None)]
+
+    def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
+        last = messages[-1]
+        if last.stream.acks is Acks.POSITION:
+            messages = [
+                held for held in self._expiry if held.stream is last.stream and held.raw <= last.raw
+            ]
+        self._store.remove(self._surrender(messages), self._store.acked)
+
+    def apply(self, action: Action, messages: Sequence[Message]) -> None:
+        entries = self._surrender(messages)
+        if action.effect is Effect.DISCARD:
+            self._store.remove(entries, self._store.discarded)
+        elif action.effect is Effect.REQUEUE:
+            self._store.give_back(entries, math.inf if self._park else action.delay)
+            self._store.requeued += [entry.message for entry in entries]
+        else:
+            self._store.give_back(entries)
+
+    def renew(self, messages: Sequence[Message]) -> None:
+        self._lend([message for message in messages if message in self._expiry])
+
+    def depth(self) -> Depth:
+        return Depth(self._store.backlog(self._sources))
+
+    def close(self) -> None:
+        self._store.listeners.discard(self._link.doorbell.ring)
+        self._store.give_back(message.raw for message in self._expiry)
+        self._expiry.clear()
+
+
+class MemoryProducer(Connection, Producer):
+    def send(self, messages: Sequence[Outgoing]) -> Mapping[int, PublishError]:
+        self._check()
+        refused = {
+            position: PublishError(f"{message.destination} refuses messages")
+            for position, message in enumerate(messages)
+            if message.destination in self._store.refusing
+        }
+        self._store.add(message for at, message in enumerate(messages) if at not in refused)
+        return refused
+
+    def close(self) -> None:
+        pass
+
+
+class MemoryBroker(Broker[MemoryOptions]):
+    """`memory://NAME` is `Store.named(NAME)`. Its own verbs are those of a broker with leases."""
+
+    api_version = 1
+    name = "memory"
+    options_model = MemoryOptions
+    verbs = (leased.ACK, leased.NACK, leased.TERM, leased.IN_PROGRESS, STOP, STOP_AFTER_BATCH)
+    many_sources = True
+
+    def __init__(self, url: Url, options: MemoryOptions, folder: Path) -> None:
+        super().__init__(url, options, folder)
+        self.store = Store.named(url.hosts[0][0] if url.hosts else "")
+        self.acks = Acks[options.acks.upper()]
+        self._model = declared(options.like, options.like_options, folder) if options.like else None
+        if self._model:
+            for name in ("name", "verbs", "modes", "order_by", "concurrency", "rejects"):
+                setattr(self, name, getattr(self._model, name))
+            if not acknowledges(self._model):
+                self.acks = Acks.NONE
+
+    def verbs_for(self, ack: str) -> Iterable[Verb]:
+        verbs = self._model.verbs_for(ack) if self._model else self.verbs
+        if self.acks in (Acks.IN_ORDER, Acks.POSITION):
+            return [_with_effect(verb, Effect.REQUEUE, Effect.REDELIVER) for verb in verbs]
+        if self.options.park:
+            return [_with_effect(verb, Effect.REDELIVER, Effect.REQUEUE) for verb in verbs]
+        return verbs
+
+    def consumer(self, subscription: Subscription, link: Link) -> Consumer:
+        return MemoryConsumer(self, subscription.sources, link)
+
+    def producer(self) -> Producer:
+        return MemoryProducer(self.store)
+
+    def derive(self, purpose: str) -> "MemoryBroker":
+        return MemoryBroker(self.url, MemoryOptions.model_validate({}), self.folder)
+
+
+def _with_effect(verb: Verb, old: Effect, new: Effect) -> Verb:
+    def act(*values: object) -> Action:
+        action = verb.act(*values)
+        return replace(action, effect=new, pause=0.0) if action.effect is old else action
+
+    return replace(verb, action=act)

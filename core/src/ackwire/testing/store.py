@@ -1,0 +1,121 @@
+"""The server behind the `memory` broker: named queues in this process, with a record of events."""
+
+import heapq
+import itertools
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Any, ClassVar
+
+from ackwire.broker import Outgoing
+
+
+@dataclass(order=True, slots=True)
+class Entry:
+    number: int
+    message: Outgoing = field(compare=False)
+    deliveries: int = field(default=0, compare=False)
+
+
+class Store:
+    """What `memory://NAME` connects to. Subscribers of one queue compete for its messages."""
+
+    _named: ClassVar[dict[str, "Store"]] = {}
+
+    def __init__(self) -> None:
+        self.published: list[Outgoing] = []
+        self.acked: list[Outgoing] = []
+        self.requeued: list[Outgoing] = []
+        """Refused, to be delivered again."""
+        self.discarded: list[Outgoing] = []
+        """Refused for good."""
+        self.down = False
+        """While true, connecting fails. `disconnect` ends the connections that exist."""
+        self.refusing: set[str] = set()
+        """Destinations that refuse what is published to them."""
+        self.epoch = 0
+        self.listeners: set[Callable[[], None]] = set()
+        self._lock = threading.Lock()
+        self._numbers = itertools.count(1)
+        self._unsettled: dict[int, Entry] = {}
+        self._ready: defaultdict[str, list[Entry]] = defaultdict(list)
+        self._delayed: list[tuple[float, Entry]] = []
+
+    @classmethod
+    def named(cls, name: str) -> "Store":
+        """The store of `memory://NAME`, made on first use."""
+        return cls._named.setdefault(name.lower(), cls())
+
+    @classmethod
+    def forget(cls, name: str) -> None:
+        cls._named.pop(name.lower(), None)
+
+    def publish(self, destination: str, body: object, **fields: Any) -> None:
+        """`fields` are those of `Outgoing`."""
+        self.add([Outgoing(destination, body, **fields)])
+
+    def held(self, destination: str) -> list[Outgoing]:
+        """All that is not settled there, delivered or not, oldest first."""
+        with self._lock:
+            messages = [entry.message for entry in self._unsettled.values()]
+        return [message for message in messages if message.destination == destination]
+
+    def disconnect(self) -> None:
+        """Break every connection. What was not acknowledged is delivered again."""
+        self.epoch += 1
+        self._wake()
+
+    def end_delays(self) -> None:
+        with self._lock:
+            self._promote(float("inf"))
+        self._wake()
+
+    # What the plugin calls.
+
+    def add(self, messages: Iterable[Outgoing]) -> None:
+        with self._lock:
+            for message in messages:
+                entry = Entry(next(self._numbers), message)
+                self.published.append(message)
+                self._unsettled[entry.number] = entry
+                heapq.heappush(self._ready[message.destination], entry)
+        self._wake()
+
+    def take(self, source: str, most: int) -> list[Entry]:
+        with self._lock:
+            self._promote(time.monotonic())
+            ready = self._ready[source]
+            return [heapq.heappop(ready) for _ in range(min(most, len(ready)))]
+
+    def remove(self, entries: Iterable[Entry], record: list[Outgoing]) -> None:
+        with self._lock:
+            record += [self._unsettled.pop(entry.number).message for entry in entries]
+
+    def give_back(self, entries: Iterable[Entry], delay: float = 0.0) -> None:
+        due = time.monotonic() + delay
+        with self._lock:
+            for entry in entries:
+                heapq.heappush(self._delayed, (due, entry))
+            self._promote(time.monotonic())
+        self._wake()
+
+    def backlog(self, sources: Iterable[str]) -> int:
+        with self._lock:
+            return sum(len(self._ready[source]) for source in sources)
+
+    def next_due(self, sources: tuple[str, ...]) -> float:
+        """When the next delayed message of these comes back, by `time.monotonic`."""
+        with self._lock:
+            dues = [due for due, entry in self._delayed if entry.message.destination in sources]
+        return min(dues, default=float("inf"))
+
+    def _promote(self, now: float) -> None:
+        while self._delayed and self._delayed[0][0] <= now:
+            _, entry = heapq.heappop(self._delayed)
+            heapq.heappush(self._ready[entry.message.destination], entry)
+
+    def _wake(self) -> None:
+        for ring in list(self.listeners):
+            ring()
