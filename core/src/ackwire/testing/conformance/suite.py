@@ -335,7 +335,7 @@ class Conformance:
             try:
                 first.until(lambda: first.calls, "the first call")
                 with Probe(client, hasty=True) as rival:
-                    time.sleep(client.patience * 1.5)
+                    time.sleep(client.patience + 1)
             finally:
                 release.set()
             first.until_ended(3 - len(rival.calls))
