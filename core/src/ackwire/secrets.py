@@ -18,5 +18,6 @@ def register_secret(secret: str) -> None:
 def redact(text: str) -> str:
     """Mask registered secrets and the password of any URL."""
     for secret in _known:
-        text = text.replace(secret, "***")
+        # A plain word, such as "postgres", is left alone inside a longer one.
+        text = re.sub(rf"\b{secret}\b" if secret.isalpha() else re.escape(secret), "***", text)
     return _URL_PASSWORD.sub(r"\1***", text)

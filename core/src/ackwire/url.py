@@ -42,8 +42,7 @@ class Url:
             unquote(path),
             dict(parse_qsl(query)),
         )
-        # A name without a password is a token on some brokers.
-        register_secret((url.password if colon else url.username) or "")
+        register_secret(url.password or "")
         register_secret(url.query.get("password", ""))
         return url
 

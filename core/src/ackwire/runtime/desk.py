@@ -67,6 +67,8 @@ class Desk:
         self._batch_size = batch_size
         self._batch_wait = batch_wait
         self._batch_due = 0.0
+        self._supervisor_due = float("inf")
+        self._wound_down: object = None
         self._confirmations: list[Confirmation] = []
         self._renewals: list[Message] = []
         self._holds: set[str] = set()
@@ -87,12 +89,14 @@ class Desk:
                 self._wind_down()
             paused = self.setbacks.paused_until or self._holds
             self._gated = bool(self.stopping or paused or self._batch_wait)
-            if self._idle:
+            if self._idle and (self.stopping or self.lanes.may_have_work):
                 self._idle.pop().wake()
             ring = self.driver_dozing or self.stopping or self._confirmations or self._renewals
+            alarm = self.stopping or self.setbacks.needs_attention(self._supervisor_due)
         if ring:
             self._ring_driver()
-        self._ring_supervisor()
+        if alarm:
+            self._ring_supervisor()
 
     # The driver's side
 
@@ -244,7 +248,7 @@ class Desk:
         job = seat.job
         with self.lock:
             for message in job:
-                if message._history is not None or message._acked > message._settled:
+                if message._history is not None:
                     break
             else:
                 self._returned(job)
@@ -289,9 +293,9 @@ class Desk:
         """End a call by a verdict on its unsettled messages. It returns those that succeeded."""
         with self._change() as now:
             unsettled = [message for message in seat.job if not message._settled]
-            self._tally.called += len(seat.job)
-            if unsettled:
-                self._returned(verdict(self.setbacks, unsettled, now))
+            succeeded = verdict(self.setbacks, unsettled, now) if unsettled else ()
+            self._returned(succeeded)
+            self._tally.called += len(seat.job) - len(succeeded)
             self._close_call(seat, now)
 
     def _close_call(self, seat: Seat, now: float) -> None:
@@ -393,7 +397,7 @@ class Desk:
         """Fire timers. Returns when the next is due, dead letters to send, and rejections."""
         with self.lock:
             setbacks = self.setbacks
-            due = setbacks.fire(self._clock())
+            self._supervisor_due = due = setbacks.fire(self._clock())
             burials = [message for message in setbacks.burials if message in setbacks.burying]
             rejected, setbacks.rejected, setbacks.burials = setbacks.rejected, [], []
             self._gated = self.stopping or self.paused or bool(self._batch_wait)
@@ -450,6 +454,10 @@ class Desk:
         out_of_time = bool(self.setbacks.paused_until) or "overtime" in self._holds
         if out_of_time:
             self._cutoff = NOTHING
+        state = (self._cutoff, out_of_time, self._tally.received, self.lanes.put_backs)
+        if state == self._wound_down:
+            return
+        self._wound_down = state
 
         def must_leave(message: Message) -> bool:
             if message._loose:

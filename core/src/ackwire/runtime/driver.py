@@ -57,7 +57,7 @@ class Driver:
         self._hooks = hooks
         self._tally = tally
         self._fail = fail
-        self._closing = False
+        self._closing = self._in_session = False
         self._thread: threading.Thread | None = None
         self._postponed: dict[Message, tuple[float, bool]] = {}
         self._dismissed: dict[Message, Exception | None] = {}
@@ -71,7 +71,8 @@ class Driver:
         self._closing = True
         self.doorbell.ring()
         if self._thread:
-            self._thread.join(timeout)
+            # One that is still trying to connect holds nothing worth waiting for.
+            self._thread.join(timeout if self._in_session else _BUSY_SECONDS * 50)
         if not (self._thread and self._thread.is_alive()):
             self.doorbell.close()
 
@@ -105,10 +106,11 @@ class Driver:
     def _session(self) -> None:
         consumer = None
         try:
-            self._desk.set_intake(True)
             consumer = self._plan.broker.consumer(self._plan.subscription, self)
+            self._in_session = True
+            self._desk.set_intake(True)
             self._desk.setbacks.longest_delay = consumer.longest_delay
-            self._desk.last_work = self.turned_at = time.monotonic()
+            self.turned_at = time.monotonic()
             self.consumer = consumer
             sources = ", ".join(self._plan.subscription.sources)
             self._hooks.log().info("subscribed to %s on %s", sources, self._plan.broker.url)
@@ -125,6 +127,7 @@ class Driver:
                     with contextlib.suppress(BrokerError, OSError):
                         consumer.close()
             finally:
+                self._in_session = False
                 self._desk.set_intake(False)
 
     def _turn_until_closed(self, consumer: Consumer) -> None:
@@ -132,13 +135,12 @@ class Driver:
         arrived: list[Message] = []
         while True:
             doorbell.clear()
-            if self._closing:
-                return
-            self._send(consumer, doze=not arrived)
             if desk.stopping and desk.intake_open:
                 self._admit(consumer.stop())
                 desk.set_intake(False)
-                continue
+            if self._closing:
+                return
+            self._send(consumer, doze=not arrived)
             self.turned_at = now = time.monotonic()
             timeout = _IDLE_SECONDS if desk.driver_dozing else _BUSY_SECONDS
             if consumer.lease:

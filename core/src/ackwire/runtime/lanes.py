@@ -47,7 +47,8 @@ class Lanes:
         self.tracks_calls = parallel and key_of is not None
         self._key_of = key_of
         # The heads of free lanes, oldest first. Entries are checked when they come up.
-        self._heads: list[tuple[int, Message, Lane]] = []
+        self._heads: list[tuple[int, int, Message, Lane]] = []
+        self.put_backs = 0
 
     @property
     def may_have_work(self) -> bool:
@@ -76,9 +77,10 @@ class Lanes:
 
     def _take_parked(self, job: list[Message], size: int) -> int:
         while self._heads and len(job) < size:
-            _, message, lane = self._heads[0]
+            _, _, message, lane = self._heads[0]
             free = lane.owner is None or lane.owner is job
-            if not (free and lane.parked and lane.parked[0] is message) or message._phase:
+            is_head = lane.parked and lane.parked[0] is message
+            if not (free and is_head and message._phase == BUFFERED):
                 heappop(self._heads)
                 continue
             if message._history and message._history.batch_limit:
@@ -101,6 +103,7 @@ class Lanes:
 
     def put_back(self, message: Message) -> None:
         """Give it its place again. Unless it is `BUFFERED` it holds up its lane."""
+        self.put_backs += 1
         lane = self._lane_of(message)
         if lane.parked and lane.parked[-1]._seq > message._seq:
             insort(lane.parked, message, key=arrival)
@@ -152,4 +155,4 @@ class Lanes:
 
     def _offer_head(self, lane: Lane) -> None:
         if lane.parked and (head := lane.parked[0])._phase == BUFFERED:
-            heappush(self._heads, (head._seq, head, lane))
+            heappush(self._heads, (head._seq, id(lane), head, lane))

@@ -164,11 +164,12 @@ class Life:
         if not self._keep_time(living, self._deadline):
             self._abort()
         elif living.cancelled() or living.exception():
-            self._note_failure(Stalled("its task was cancelled or crashed"))
+            self.fail(Stalled("a hook was cancelled, or raised something that is no Exception"))
+            self._end_within_grace()
         self.driver.close(GRACE_SECONDS * (1 if self.failed.done() else 5))
         suspects.desks.discard(self.desk)
-        for resource in (self._publisher, self._graveyard, self._suspects):
-            resource.close()
+        self._publisher.close()
+        self._graveyard.close()
         if not self.started.done():
             self.started.set_exception(StartRefused(f"{self._plan.name}: on_start did not end"))
 
@@ -249,5 +250,8 @@ class Life:
         desk.abandon_calls()
         for task in self._tasks:
             task.cancel()
+        self._end_within_grace()
+
+    def _end_within_grace(self) -> None:
         end = time.monotonic() + GRACE_SECONDS
         self._keep_time(self._venue.spawn(self._end(patient=False)), lambda _: end)

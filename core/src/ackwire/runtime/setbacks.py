@@ -68,6 +68,12 @@ class Setbacks:
                 action()
         if self.paused_until <= now:
             self.paused_until = 0.0
+        return self._next_due()
+
+    def needs_attention(self, before: float) -> bool:
+        return bool(self.burials or self.rejected or self.failure) or self._next_due() < before
+
+    def _next_due(self) -> float:
         return min(
             self._timers[0][0] if self._timers else float("inf"),
             self.paused_until or float("inf"),

@@ -7,98 +7,88 @@ was running at a death: it is a suspect, and runs alone. Only deaths during such
 
 import hashlib
 import logging
-import sqlite3
+import mmap
+import os
+import struct
 import threading
 import time
 import weakref
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 from ackwire.message import Message
 from ackwire.runtime.desk import Desk
 from ackwire.runtime.venue import Seat, Venue
 
 _log = logging.getLogger("ackwire")
-_KEEP_SECONDS = 7 * 86400
+_SLOT = struct.Struct("<12sI")
+_SLOTS = 2**14
 _PATIENCE_SECONDS = 30.0
 _NAP_SECONDS = 0.005
 
+Mark = tuple[int, bytes]
+"""Where a message's slot is, and what stands in it."""
 desks: weakref.WeakSet[Desk] = weakref.WeakSet()
 """All in this process: a death ends the calls of every subscriber."""
 _floor = threading.Lock()
 
 
 class Suspects:
+    """The entries are slots in a mapped file, which outlives the process and costs no system call.
+
+    A slot holds a message's mark and its deaths. Two messages may want the same slot; the later
+    takes it, which can only delay a verdict.
+    """
+
     def __init__(self, folder: Path, subscriber: str, allowed: float) -> None:
         self.allowed = allowed
-        self._path = folder / "suspects.db"
+        self._path = folder / "suspects"
         self._subscriber = subscriber
-        self._lock = threading.Lock()
-        self._db: sqlite3.Connection | None = None
-        self._usable = True
 
-    def marks(self, job: Sequence[Message]) -> dict[Message, bytes]:
+    @cached_property
+    def _slots(self) -> mmap.mmap:
+        size = _SLOTS * _SLOT.size
+        try:
+            self._path.parent.mkdir(parents=True, exist_ok=True)
+            with self._path.open("a+b", buffering=0) as file:
+                file.write(bytes(max(size - file.seek(0, os.SEEK_END), 0)))
+                return mmap.mmap(file.fileno(), size)
+        except (OSError, ValueError) as error:
+            _log.warning(
+                "[%s] cannot write %s (%s), so a message that kills the process will not be"
+                " dead-lettered; set state_dir to a writable folder",
+                *(self._subscriber, self._path, error),
+            )
+            return mmap.mmap(-1, size)
+
+    def marks(self, job: Sequence[Message]) -> dict[Message, Mark]:
         return {message: self._mark(message) for message in job if message.redelivered}
 
-    def _mark(self, message: Message) -> bytes:
-        digest = hashlib.sha256(ascii((self._subscriber, message.source, message.id)).encode())
+    def _mark(self, message: Message) -> Mark:
+        digest = hashlib.sha256(f"{self._subscriber!a}{message.source!a}{message.id!a}".encode())
         digest.update(message.body)
-        return digest.digest()
+        mark = digest.digest()[:12]
+        return int.from_bytes(mark[:4]) % _SLOTS * _SLOT.size, mark
 
-    def deaths(self, marks: Mapping[Message, bytes]) -> dict[Message, int]:
+    def deaths(self, marks: Mapping[Message, Mark]) -> dict[Message, int]:
         """The suspects among them, each with the deaths that count against it."""
-        query = "SELECT deaths FROM running WHERE mark = ?"
-        found = {message: self._run(query, [(mark,)]) for message, mark in marks.items()}
-        return {message: rows[0][0] for message, rows in found.items() if rows}
+        slots = {one: _SLOT.unpack_from(self._slots, at) for one, (at, _) in marks.items()}
+        return {one: deaths for one, (mark, deaths) in slots.items() if mark == marks[one][1]}
 
     @contextmanager
-    def watching(self, marks: Mapping[Message, bytes], *, counts: bool) -> Iterator[None]:
-        self._run(
-            "INSERT INTO running VALUES (?, ?, ?) ON CONFLICT (mark)"
-            " DO UPDATE SET deaths = deaths + excluded.deaths, at = excluded.at",
-            [(mark, counts, time.time()) for mark in marks.values()],
-        )
+    def watching(self, marks: Mapping[Message, Mark], deaths_if_fatal: int) -> Iterator[None]:
+        for at, mark in marks.values():
+            _SLOT.pack_into(self._slots, at, mark, deaths_if_fatal)
         try:
             yield
         finally:
-            self._run("DELETE FROM running WHERE mark = ?", [(mark,) for mark in marks.values()])
+            self.clear(marks)
 
-    def _run(self, statement: str, rows: Sequence[tuple[object, ...]]) -> list[Any]:
-        with self._lock:
-            if not self._usable:
-                return []
-            try:
-                with self._db or self._open() as db:
-                    if len(rows) == 1:
-                        return db.execute(statement, rows[0]).fetchall()
-                    db.executemany(statement, rows)
-            except (sqlite3.Error, OSError) as error:
-                self._usable = False
-                _log.warning(
-                    "[%s] cannot use %s (%s), so a message that kills the process will not be"
-                    " dead-lettered; set state_dir to a writable folder",
-                    *(self._subscriber, self._path, error),
-                )
-            return []
-
-    def _open(self) -> sqlite3.Connection:
-        self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._db = db = sqlite3.connect(self._path, check_same_thread=False)
-        # It has to outlive the process, not the machine.
-        db.executescript(
-            "PRAGMA journal_mode = TRUNCATE; PRAGMA synchronous = OFF;"
-            "CREATE TABLE IF NOT EXISTS running (mark BLOB PRIMARY KEY, deaths INTEGER, at REAL);"
-        )
-        db.execute("DELETE FROM running WHERE at < ?", (time.time() - _KEEP_SECONDS,))
-        return db
-
-    def close(self) -> None:
-        with self._lock:
-            self._usable = False
-            if self._db:
-                self._db.close()
+    def clear(self, marks: Mapping[Message, Mark]) -> None:
+        for at, _ in marks.values():
+            _SLOT.pack_into(self._slots, at, b"", 0)
 
 
 @asynccontextmanager

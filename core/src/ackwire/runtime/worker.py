@@ -129,6 +129,7 @@ class Worker:
         job = seat.job
         if isinstance(error, SystemExit | KeyboardInterrupt | SubscriberFailure):
             self.fail(error.__cause__ or error if isinstance(error, SubscriberFailure) else error)
+            self.desk.hold("overtime", True)  # Not even what cannot go back is called again.
             self._put_back(seat)
             return
         if isinstance(error, Guilty):
@@ -170,19 +171,20 @@ class Worker:
         marks = self.suspects.marks(job)
         deaths = self.suspects.deaths(marks)
         if not deaths:
-            with self.suspects.watching(marks, counts=False):
+            with self.suspects.watching(marks, 0):
                 await self._call(seat)
         elif len(job) > 1:
             self._put_back(seat, singly=deaths)
         elif deaths[job[0]] >= self.suspects.allowed:
             died = f"the process died {deaths[job[0]]} times while this message ran alone"
             await self._raised(seat, Permanent(died))
+            self.suspects.clear(marks)
         else:
             async with alone(self.desk, seat, self.venue) as is_alone:
                 if self.desk.stopping and not self.desk.finishing_a_batch:
                     self._put_back(seat)
                     return
-                with self.suspects.watching(marks, counts=is_alone):
+                with self.suspects.watching(marks, deaths[job[0]] + is_alone):
                     await self._call(seat)
 
 
