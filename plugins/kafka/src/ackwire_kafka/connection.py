@@ -1,5 +1,6 @@
 """Connecting a client, and telling an outage from a refusal."""
 
+import logging
 import re
 import time
 from collections.abc import Callable
@@ -41,8 +42,11 @@ _HOPELESS = FORBIDDEN | {
 }
 # A connection that breaks during a handshake gets the same code as a refused handshake.
 _BROKE_OFF = re.compile(r"Local: (Broker transport failure|Timed out)|Disconnected")
-_BAD_CERTIFICATE = re.compile(r"certificate verify failed|verify broker certificate|alert number")
+_BAD_CERTIFICATE = re.compile(
+    r"certificate verify failed|verify broker certificate|alert (\w+ )?(certificate|ca\b)"
+)
 _SLICE_SECONDS = 0.05
+_log = logging.getLogger("ackwire.kafka")
 
 
 def translate(error: KafkaError, subject: str = "Kafka") -> BrokerError:
@@ -51,17 +55,18 @@ def translate(error: KafkaError, subject: str = "Kafka") -> BrokerError:
     refused = (
         code in _HOPELESS
         or (code == KafkaError._AUTHENTICATION and not _BROKE_OFF.search(text))
-        or (code == KafkaError._SSL and _BAD_CERTIFICATE.search(text))
+        or _BAD_CERTIFICATE.search(text)
     )
     return (BrokerRefused if refused else ConnectionLost)(f"{subject}: {text}")
 
 
 class Connection:
-    """Listens to one client's `error_cb`, the only place where it tells of its connections."""
+    """Listens to one client. It tells of its connections only in callbacks, while it is polled."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
         self._cause = "no answer"
+        self._established = False
         self.failure: BrokerError | None = None
         """Why the client is of no more use. Callbacks must not raise, so it waits here."""
         self.down = False
@@ -71,25 +76,26 @@ class Connection:
         self, kind: Callable[[dict[str, Any]], ClientT], properties: dict[str, Any]
     ) -> ClientT:
         try:
-            return kind(properties | {"error_cb": self._on_error})
+            return kind(properties | {"error_cb": self._on_error, "logger": self})
         except KafkaException as refusal:
             raise BrokerRefused(f"Kafka: {refusal.args[0].str()}") from None
 
-    def wait(self, client: Consumer | Producer) -> None:
+    def establish(self, client: Consumer | Producer) -> None:
         """Return once a broker has answered."""
         deadline = time.monotonic() + self._settings.options.timeout
-        while True:
+        while not self._established:
             try:
                 client.cluster_id(timeout=_SLICE_SECONDS)
-                return
+                self._established = True
             except KafkaException:
                 client.poll(0)
-            if self.down or time.monotonic() > deadline:
-                # The cause is queued just after the news that all brokers are down.
-                client.poll(_SLICE_SECONDS)
-                raise self.failure or self.outage()
-            if self.failure:
-                raise self.failure
+                self.check()
+                if time.monotonic() > deadline:
+                    raise self.outage() from None
+
+    def check(self) -> None:
+        if self.failure or self.down:
+            raise (self.failure or self.outage()) from None
 
     def outage(self) -> ConnectionLost:
         return ConnectionLost(f"cannot reach Kafka at {self._settings.brokers}: {self._cause}")
@@ -99,10 +105,18 @@ class Connection:
             self.failure = failure
 
     def _on_error(self, error: KafkaError) -> None:
+        """While any broker is left, librdkafka connects again by itself."""
         if error.code() == KafkaError._ALL_BROKERS_DOWN:
             self.down = True
         elif isinstance(failure := translate(error), BrokerRefused) or error.fatal():
             self.fail(failure)
-        else:
-            # One broker of several: librdkafka logs it, and connects again by itself.
-            self._cause = error.str()
+
+    def log(self, level: int, template: str, facility: str, client: str, text: str) -> None:
+        """What confluent-kafka calls on its `logger`."""
+        if facility == "FAIL":
+            self._cause = text.partition("]: ")[2] or text
+        # A failure to connect is raised, with this as its cause. And one table of properties serves
+        # consumers and producers, each of which warns of the other's.
+        if facility == "CONFWARN" or (facility == "FAIL" and (self.down or not self._established)):
+            level = logging.DEBUG
+        _log.log(level, template, facility, client, text)

@@ -6,6 +6,7 @@ inside a poll, and must not raise: the poll would drop the records that it has c
 """
 
 import contextlib
+import math
 import threading
 import time
 from collections.abc import Iterable, Sequence
@@ -28,12 +29,10 @@ from ackwire.broker import (
     Subscription,
 )
 from ackwire_kafka.connection import MISSING, Connection, translate
-from ackwire_kafka.lag import LagMeter
 from ackwire_kafka.message import KafkaMessage
 from ackwire_kafka.settings import Settings
-from ackwire_kafka.topics import is_pattern
-
-Partition = tuple[str, int]
+from ackwire_kafka.surveyor import Surveyor
+from ackwire_kafka.topics import Partition, is_pattern, partition_of
 
 # A poll cannot be interrupted, and does not return for a callback.
 _LONGEST_POLL_SECONDS = 0.15
@@ -76,11 +75,12 @@ class KafkaConsumer(Consumer):
         self._full_since: float | None = None
         self._rebalanced = self._closed = False
         self._commit_error: int | None = None
-        self._lag = LagMeter(settings)
         self._connection = Connection(settings)
         properties = settings.consumer(subscription.group) | {"on_commit": self._on_commit}
         self._client = self._connection.new_client(confluent_kafka.Consumer, properties)
+        self._surveyor = Surveyor(settings)
         self.ready = False
+        self._await_assignment()
         try:
             self._subscribe()
         except BaseException:
@@ -88,14 +88,14 @@ class KafkaConsumer(Consumer):
             raise
 
     def _subscribe(self) -> None:
-        self._connection.wait(self._client)
+        self._connection.establish(self._client)
         sources = list(dict.fromkeys(self._subscription.sources))
         try:
             for topic in sources:
                 if not is_pattern(topic) and not self._exists(topic):
                     if not self._subscription.browsing:
                         raise ConnectionLost(f"the Kafka topic {topic} does not exist")
-                    self.ready = True
+                    self._joined_at = 0.0
                     return
             self._client.subscribe(sources, self._on_assign, self._on_revoke, self._on_lost)
         except KafkaException as error:
@@ -112,17 +112,18 @@ class KafkaConsumer(Consumer):
     def poll(self, room: int, timeout: float) -> list[Message]:
         try:
             messages = self._fetch(room, timeout) if room else self._stand_by()
+            if topic := self._surveyor.replaced_topic(self._streams):
+                self._rewind(topic)
         except KafkaException as error:
             raise translate(error.args[0]) from None
-        if self._connection.failure:
-            raise self._connection.failure
-        if self._connection.down:
-            self._client.poll(0)  # The cause comes just after the news.
-            raise self._connection.failure or self._connection.outage()
+        self._connection.check()
         if self._rebalanced:
             self._rebalanced = False
             messages = [message for message in messages if message.stream.live]
         self.expecting = bool(self._behind)
+        # A browser takes a quiet second for the end, so it must first hear from every partition.
+        unheard = self._subscription.browsing and len(self._positions) < len(self._streams)
+        self.ready = not unheard and time.monotonic() >= self._joined_at
         return messages
 
     def _fetch(self, room: int, timeout: float) -> list[Message]:
@@ -178,8 +179,7 @@ class KafkaConsumer(Consumer):
         if partition not in self._positions:
             # Commit the starting point: a group that began at the end would otherwise skip, after
             # a crash, all that it had not yet acknowledged.
-            self._positions[partition] = record.offset()
-            self._client.store_offsets(offsets=[TopicPartition(*partition, record.offset())])
+            self._store(partition, record.offset())
         if error is not None:
             self._behind.discard(partition)
         return error is None
@@ -190,34 +190,39 @@ class KafkaConsumer(Consumer):
         elif error.code() in MISSING and topic and is_pattern(topic):
             self._link.report(BrokerError(f"no Kafka topic matches {topic} yet"))
             # With nothing to subscribe to, there will be no assignment.
-            self.ready = self.ready or len(self._subscription.sources) == 1
+            if len(self._subscription.sources) == 1:
+                self._joined_at = 0.0
         else:
             # Going on could skip what librdkafka failed to read. Start over from the last commit.
             self._connection.fail(translate(error, f"reading {topic}" if topic else "Kafka"))
 
     # Rebalancing.
 
+    def _await_assignment(self) -> None:
+        """The newer group protocol says nothing to a member for which no partition is left."""
+        patience = math.inf if self._settings.classic_protocol else self._settings.options.timeout
+        self._joined_at = time.monotonic() + patience
+
     def _on_assign(self, _: object, assigned: list[TopicPartition]) -> None:
         if self._closed:
             return
-        for each in assigned:
-            partition = each.topic, each.partition
+        for partition in map(partition_of, assigned):
             self._streams[partition] = self._link.open_stream(Acks.POSITION, partition)
             self._behind.add(partition)
-        self.ready = True
+        self._joined_at = 0.0
 
     def _on_revoke(self, _: object, revoked: list[TopicPartition]) -> None:
         self._give_up(revoked, self._settings.drain_seconds)
 
     def _on_lost(self, _: object, lost: list[TopicPartition]) -> None:
         if partitions := self._give_up(lost, drain_seconds=0):
-            self.ready = False
+            self._await_assignment()
             self._link.report(BrokerError(f"dropped from the group; lost {_names(partitions)}"))
 
     def _give_up(self, given_up: list[TopicPartition], drain_seconds: float) -> set[Partition]:
         if self._closed:
             return set()
-        partitions = {(each.topic, each.partition) for each in given_up} & self._streams.keys()
+        partitions = set(map(partition_of, given_up)) & self._streams.keys()
         self._rebalanced = True
         try:
             streams = [self._streams[partition] for partition in partitions]
@@ -235,11 +240,31 @@ class KafkaConsumer(Consumer):
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
         last = messages[-1].raw
+        self._store((last.topic(), last.partition()), last.offset() + 1, last.leader_epoch())
+
+    def _store(self, partition: Partition, offset: int, leader_epoch: int | None = None) -> None:
+        """The leader's epoch lets the next reader notice a log that was truncated meanwhile."""
+        entry = TopicPartition(
+            *partition, offset, leader_epoch=-1 if leader_epoch is None else leader_epoch
+        )
         try:
-            self._client.store_offsets(last)
+            self._client.store_offsets(offsets=[entry])
         except KafkaException as error:
-            raise translate(error.args[0], "storing an offset") from None
-        self._positions[last.topic(), last.partition()] = last.offset() + 1
+            raise translate(error.args[0], f"storing the offset of {_names([partition])}") from None
+        self._positions[partition] = offset
+
+    def _rewind(self, topic: str) -> None:
+        """Undo whatever we committed, for the topic that is gone, on the one that took its name."""
+        for partition in self._streams:
+            if partition[0] == topic:
+                self._store(partition, 0)
+        self._confirmed.clear()
+        reason = f"the Kafka topic {topic} was deleted and created again; starting it afresh"
+        try:
+            self.confirm((), self._settings.options.timeout)
+        except BrokerError as error:
+            reason += f" ({error})"
+        raise ConnectionLost(reason)
 
     def confirm(self, messages: Sequence[Message], timeout: float) -> None:
         """Commit, then read the offsets back: a synchronous commit has no time limit."""
@@ -254,7 +279,7 @@ class KafkaConsumer(Consumer):
             except KafkaException as error:
                 reason = error.args[0].str()
                 raise BrokerError(f"could not commit {_names(due)}: {reason}") from None
-            self._confirmed |= {(each.topic, each.partition): each.offset for each in found}
+            self._confirmed |= {partition_of(each): each.offset for each in found}
             if due.items() <= self._confirmed.items():
                 return
             # A group refuses commits for a moment while it rebalances.
@@ -277,7 +302,7 @@ class KafkaConsumer(Consumer):
 
     def depth(self) -> Depth:
         fetched = self._client.position(_listed(self._streams))
-        return self._lag.measure(fetched, self._positions)
+        return self._surveyor.depth(fetched, self._positions)
 
     def close(self) -> None:
         """librdkafka's own close has no time limit, so it gets a thread that can be left behind."""
@@ -288,7 +313,7 @@ class KafkaConsumer(Consumer):
             leaving.join(min(self._settings.options.timeout, _CLOSE_SECONDS))
 
     def _leave(self) -> None:
-        self._lag.close()
+        self._surveyor.close()
         if self._connection.down and self._streams:
             # Wait for the coordinator. If we vanished unheard, our last acknowledgements would be
             # lost, and the group would keep our partitions idle until the session expired.

@@ -52,7 +52,7 @@ class KafkaProducer(Producer):
         self._client = self._connection.new_client(confluent_kafka.Producer, settings.producer())
         self._valid_topic: str | None = None
         try:
-            self._connection.wait(self._client)
+            self._connection.establish(self._client)
         except BaseException:
             self.close()
             raise
@@ -99,9 +99,12 @@ class KafkaProducer(Producer):
         if not message.headers:
             self._client.produce(topic, body, message.key, -1, on_failure)
             return
-        headers: list[tuple[str, str | bytes | None]] = [
-            (name, value if value is None else to_bytes(value)) for name, value in message.headers
-        ]
+        headers: list[tuple[str, str | bytes | None]] = []
+        for name, value in message.headers:
+            # The client would cut a name at a NUL, and crashes on one that does not encode.
+            if 0 in str.encode(name):
+                raise ValueError(f"the header name {name!r} holds a NUL")
+            headers.append((name, value if value is None else to_bytes(value)))
         self._client.produce(topic, body, message.key, -1, on_failure, headers=headers)
 
     def create(self, destination: str) -> None:

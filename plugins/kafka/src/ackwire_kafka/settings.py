@@ -1,6 +1,5 @@
 """Turns the URL and the options into librdkafka's properties."""
 
-import logging
 import math
 from pathlib import Path
 from typing import Any
@@ -16,15 +15,6 @@ LARGEST_MESSAGE_BYTES = 100_000_000
 _SHORTEST_SESSION_MS = 6000  # a broker's default group.min.session.timeout.ms
 _END_MARK = "ackwire.end.of.config"
 _FILE_KEYS = (".location", ".keytab", ".file")
-_log = logging.getLogger("ackwire.kafka")
-
-
-class _Logger:
-    """librdkafka calls `log(level, format, facility, client, text)` while a client is polled."""
-
-    def log(self, level: int, template: str, facility: str, *details: str) -> None:
-        # One table serves consumers and producers, and each warns of the other's properties.
-        _log.log(logging.DEBUG if facility == "CONFWARN" else level, template, facility, *details)
 
 
 def _ms(seconds: float, least: int, most: int) -> int:
@@ -55,15 +45,13 @@ class Settings:
         self._common = {
             "bootstrap.servers": self.brokers,
             "client.id": "ackwire",
-            "logger": _Logger(),
             "socket.keepalive.enable": True,
             "socket.timeout.ms": _ms(3 * options.heartbeat, 1000, 300_000),
             "socket.connection.setup.timeout.ms": _ms(options.timeout, 1000, 300_000),
             "reconnect.backoff.max.ms": max(1000, int(self._config.get("reconnect.backoff.ms", 0))),
-            # Until then a missing topic is taken for one that is still being created.
-            "topic.metadata.propagation.max.ms": _ms(options.timeout / 3, 0, 30_000),
             **_security(url, options.tls, self._config),
         }
+        self.classic_protocol = str(self._config.get("group.protocol")).lower() != "consumer"
         longest_gap_ms = int(self._config.get("max.poll.interval.ms", 300_000))
         self.drain_seconds = min(options.revoke_timeout, 0.8 * longest_gap_ms / 1000)
         """A longer wait in a rebalance would cost us the other partitions too."""
@@ -81,6 +69,8 @@ class Settings:
             # The Java client's choice, so that a key lands where other producers put it.
             "partitioner": "murmur2_random",
             "message.timeout.ms": _ms(self.options.timeout, 100, 900_000),
+            # Until then a missing topic is taken for one that is still being created.
+            "topic.metadata.propagation.max.ms": _ms(self.options.timeout / 3, 0, 30_000),
             "message.max.bytes": LARGEST_MESSAGE_BYTES,
             # `send` waits for all that it queued, so its caller bounds the queue.
             "queue.buffering.max.messages": 0,
@@ -108,7 +98,7 @@ class Settings:
             "fetch.queue.backoff.ms": 10,
             "receive.message.max.bytes": 1_000_000_000,
         }
-        if str(self._config.get("group.protocol")).lower() != "consumer":
+        if self.classic_protocol:
             ours |= {
                 "partition.assignment.strategy": "cooperative-sticky",
                 "session.timeout.ms": self._session_ms,
@@ -153,5 +143,5 @@ def _security(url: Url, tls: Tls | None, config: dict[str, Any]) -> dict[str, An
     if any(key.startswith("sasl.") for key in given):
         protocol = f"sasl_{protocol}"
     if tls and "ssl" not in str(config.get("security.protocol", protocol)).lower():
-        raise ConfigError("options.tls asks for TLS, but security.protocol in options.config not")
+        raise ConfigError("options.tls needs a security.protocol of ssl or sasl_ssl, or none")
     return properties | {"security.protocol": protocol}

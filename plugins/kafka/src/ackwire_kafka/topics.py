@@ -1,11 +1,19 @@
-"""Topic names and patterns."""
+"""Topic names, patterns and partitions."""
 
 import re
+
+from confluent_kafka import TopicPartition
+
+Partition = tuple[str, int]
 
 _TOPIC = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]{1,249}")
 # Lookarounds, flags, named groups and POSIX classes mean different things to Python's engine, to
 # librdkafka's and to the broker's, and all three must agree on what a pattern matches.
 _UNPORTABLE = re.compile(r"\(\?(?!:)|\[:\w+:\]")
+
+
+def partition_of(entry: TopicPartition) -> Partition:
+    return entry.topic, entry.partition
 
 
 def is_pattern(source: str) -> bool:

@@ -1,0 +1,96 @@
+"""Asks the cluster what a consumer's own client does not tell."""
+
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import Future
+from typing import Any
+
+from confluent_kafka import KafkaException, TopicCollection, TopicPartition
+from confluent_kafka.admin import AdminClient, OffsetSpec  # type: ignore[attr-defined]
+
+from ackwire.broker import ConnectionLost, Depth
+from ackwire_kafka.connection import MISSING, Connection
+from ackwire_kafka.settings import Settings
+from ackwire_kafka.topics import Partition, partition_of
+
+_IDENTITY_SECONDS = 2.0
+_ANSWER_SECONDS = 0.05
+_PATIENCE_SECONDS = 0.5
+
+
+class Surveyor:
+    """It has a connection of its own: on the consumer's, a question waits behind an idle fetch."""
+
+    def __init__(self, settings: Settings) -> None:
+        self._timeout = settings.options.timeout
+        self._admin = Connection(settings).new_client(AdminClient, settings.admin())
+        self._identities: dict[str, str] = {}
+        self._asked: dict[str, Future[Any]] = {}
+        self._look_at = 0.0
+
+    def replaced_topic(self, partitions: Iterable[Partition]) -> str | None:
+        """One of their topics that was deleted and created again. Raises if one is simply gone.
+
+        librdkafka is slow to tell of a deletion, and goes on in a new topic of that name at the
+        old offsets, which skips its first messages. This never waits for an answer.
+        """
+        now = time.monotonic()
+        if now < self._look_at:
+            return None
+        self._admin.poll(0)
+        if not self._asked:
+            if topics := list({topic for topic, _ in partitions}):
+                asked = TopicCollection(topics)
+                self._asked = self._admin.describe_topics(asked, request_timeout=self._timeout)
+            else:
+                self._identities = {}
+            self._look_at = now + _ANSWER_SECONDS
+            return None
+        if not all(answer.done() for answer in self._asked.values()):
+            self._look_at = now + _ANSWER_SECONDS
+            return None
+        answers, self._asked, self._look_at = self._asked, {}, now + _IDENTITY_SECONDS
+        known = {topic: self._identities[topic] for topic in answers.keys() & self._identities}
+        self._identities = known
+        for topic, answer in answers.items():
+            try:
+                identity = answer.result().topic_id
+            except KafkaException as refusal:
+                if refusal.args[0].code() in MISSING:
+                    raise ConnectionLost(f"the Kafka topic {topic} was deleted") from None
+                continue
+            # Before Kafka 2.8, every topic's id is 0.
+            if identity.get_most_significant_bits() and known.setdefault(
+                topic, str(identity)
+            ) != str(identity):
+                return topic
+        return None
+
+    def depth(self, fetched: Sequence[TopicPartition], acked: Mapping[Partition, int]) -> Depth:
+        """`backlog` counts the offsets not yet fetched; `lag` those not yet acknowledged.
+
+        A consumer learns a partition's end only by fetching, which stops just when lag matters.
+        """
+        if not fetched:
+            return Depth(0, {"lag": {}})
+        if len(acked) < len(fetched):
+            return Depth()
+        latest = OffsetSpec.latest()  # type: ignore[no-untyped-call]
+        asked = {TopicPartition(*partition): latest for partition in acked}
+        answers = self._admin.list_offsets(asked, request_timeout=self._timeout)
+        try:
+            ends = {
+                partition_of(each): answer.result(_PATIENCE_SECONDS).offset
+                for each, answer in answers.items()
+            }
+        except (KafkaException, TimeoutError):
+            return Depth()
+        backlog, lag = 0, {}
+        for each in fetched:
+            end, done = ends[partition_of(each)], acked[partition_of(each)]
+            backlog += max(0, end - max(each.offset, done))
+            lag[f"{each.topic}/{each.partition}"] = max(0, end - done)
+        return Depth(backlog, {"lag": lag})
+
+    def close(self) -> None:
+        self._admin.__exit__(None, None, None)
