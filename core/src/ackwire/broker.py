@@ -244,6 +244,9 @@ class Broker(ABC, Generic[OptionsT]):
     shares_work: bool = True
     """Whether processes with the same configuration split the messages between them."""
 
+    for_target: bool = False
+    """Set by the core: the options were written for a `dead_letter` or `forward` table."""
+
     def __init__(self, url: Url, options: OptionsT, folder: Path) -> None:
         self.url = url
         self.options = options

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pluggy
-from stevedore import ExtensionManager, NamedExtensionManager
+from stevedore import DriverManager, ExtensionManager, NamedExtensionManager
 from stevedore.extension import Extension
 
 from ackwire.contract.codes import FIRST_PLUGIN_CODE
@@ -56,13 +56,10 @@ def load_broker(scheme: str) -> type[Broker[Any]]:
         )
     plugin = f"the plugin for {scheme!r} ({claims[0]})"
 
-    def refuse(_: object, entry_point: EntryPoint, error: BaseException) -> None:
+    try:
+        broker = DriverManager[Any]("ackwire.brokers", scheme).driver
+    except Exception as error:
         raise ConfigError(f"{plugin} failed to import: {describe(error)}") from error
-
-    manager: NamedExtensionManager[Any] = NamedExtensionManager(
-        "ackwire.brokers", names=[scheme], on_load_failure_callback=refuse
-    )
-    broker = manager[scheme].plugin
     if not (isinstance(broker, type) and issubclass(broker, Broker)):
         raise ConfigError(f"{plugin} is not a subclass of ackwire.Broker")
     if (version := getattr(broker, "api_version", None)) != API_VERSION:

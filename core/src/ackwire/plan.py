@@ -127,7 +127,9 @@ class Plan:
         if target.url is None and not target.options:
             return None
         url = target.url or self.config.url
-        return open_broker(url, target.options, folder=self._folder, where=f"{self._where}{key}.")
+        broker = open_broker(url, target.options, folder=self._folder, where=f"{self._where}{key}.")
+        broker.for_target = True
+        return broker
 
     def _dead_letters(self) -> Place:
         given = self.config.dead_letter

@@ -61,13 +61,18 @@ def run(
     app = App(config, owns_process=True)
     signals: list[int] = []
 
+    def stop() -> None:
+        app.stop()
+        name = signal.Signals(signals[0]).name
+        _log.info("%s: stopping; a second signal ends the process at once", name)
+
     def on_signal(number: int, _: object) -> None:
         if signals:
             os.write(2, b"ackwire: second signal: leaving running calls unacknowledged\n")
             os._exit(1)
         signals.append(number)
         # On a thread, because this one may have been interrupted while it held a lock.
-        start_thread(app.stop, "ackwire-signal")
+        start_thread(stop, "ackwire-signal")
 
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, on_signal)

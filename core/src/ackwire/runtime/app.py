@@ -24,14 +24,22 @@ _LOOP_CLOSING_SECONDS = 2.0
 class App:
     """Use it with `with` or `async with`. Its methods are safe from any thread."""
 
-    def __init__(self, config: Config, state: object = None, *, owns_process: bool = False) -> None:
+    def __init__(
+        self,
+        config: Config,
+        state: object = None,
+        *,
+        observers: Iterable[object] = (),
+        owns_process: bool = False,
+    ) -> None:
+        """`observers` are objects with hooks, as an extension's, for this app alone."""
         self.config = config
         self.owns_process = owns_process
         """True under `ackwire run`, where an extension may install signal handlers."""
         self.stopping = False
         self._state = state
         self._observers = extensions()
-        for observer in self._observers.hook.observer(config=config):
+        for observer in (*self._observers.hook.observer(config=config), *observers):
             self._observers.register(observer)
         self._loop = UserLoop()
         self._supervisors: dict[str, Supervisor] = {}

@@ -23,6 +23,8 @@ class Status:
     failure: str | None = None
     turned_ago: float = 0.0
     """Seconds since the driver last came round, while it is connected."""
+    busy: bool = False
+    """Something is buffered, running, or waiting here for a retry or a dead letter."""
     idle_for: float = 0.0
     """Seconds that it has been subscribed with no work, a pending retry or delay included."""
     received: int = 0

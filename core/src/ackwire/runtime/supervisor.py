@@ -112,8 +112,9 @@ class Supervisor:
         desk, consumer, now = life.desk, life.driver.consumer, time.monotonic()
         connected = consumer is not None and consumer.ready
         with desk.lock:
-            idle = connected and not (desk.busy or self._paused)
+            busy = desk.busy
             idle_since = max(desk.last_work, desk.setbacks.expected_until)
+        idle = connected and not (busy or self._paused)
         responses = dict(tally.responses)
         if tally.runtime_acks:
             responses["*ACK", 0] = responses.get(("*ACK", 0), 0) + tally.runtime_acks
@@ -125,6 +126,7 @@ class Supervisor:
             stalled=None if ended else life.watchdog.stalled,
             failure=describe(self.failure) if self.failure else None,
             turned_ago=now - life.driver.turned_at if consumer else 0.0,
+            busy=busy,
             idle_for=max(now - idle_since, 0.0) if idle else 0.0,
             received=tally.received,
             handled=tally.handled,

@@ -1,0 +1,219 @@
+"""The desk, its ledger and its lanes under any order of events, against a model of the broker."""
+
+import random
+from collections import defaultdict
+
+import pytest
+
+from ackwire.broker import Acks, Action, Effect, Message, Reach, Stream
+from ackwire.config import Retry
+from ackwire.contract import Settler
+from ackwire.runtime.desk import Desk
+from ackwire.runtime.lanes import Lanes, ordering
+from ackwire.runtime.tally import Tally
+from ackwire.runtime.venue import Seat
+from ackwire.runtime.window import Window
+
+
+class Numbered(Message):
+    __slots__ = ()
+    source = "q"
+    key = property(lambda self: self.raw[1])
+    id = property(lambda self: str(self.raw[0]))
+
+
+class Awake(Seat):
+    async def sleep(self):
+        raise AssertionError("the test never sleeps")
+
+    def wake(self):
+        pass
+
+
+class World:
+    def __init__(self, seed, acks):
+        self.random = r = random.Random(seed)
+        self.acks = acks
+        self.now = 1.0
+        self.manual = r.random() < 0.3
+        workers = r.choice([1, 2, 5])
+        self.desk = Desk(
+            lanes=Lanes(ordering("key"), parallel=workers > 1),
+            window=Window(20, workers, 2**20),
+            retry=Retry(attempts=r.choice([1, 3]), delay=1, max_delay=4),
+            settler=Settler.MANUAL if self.manual else Settler.ON_SUCCESS,
+            tally=Tally(),
+            clock=lambda: self.now,
+            ring_driver=lambda: None,
+            ring_supervisor=lambda: None,
+            batch_size=r.choice([1, 1, 4]),
+        )
+        self.desk.seats += [Awake() for _ in range(workers)]
+        self.on_broker = {n: r.choice(["a", "b", "c", None]) for n in range(60)}
+        self.out = {}  # Delivered on a live stream, and not settled there.
+        self.safe = set()  # Handled, answered with an ack, or stored as a dead letter.
+        self.returned = set()
+        self.burials = []
+        self.unanswered = []
+        self.all_deliveries = []
+        self.by_key = defaultdict(list)
+        self.streams = [self.new_stream(), self.new_stream()]
+
+    def new_stream(self):
+        self.desk.open_stream(stream := Stream(self.acks))
+        return stream
+
+    def fetch(self):
+        free = [n for n in self.on_broker if n not in self.out]
+        messages = []
+        for n in free[: self.random.randint(1, 6)]:
+            stream = self.streams[n % 2]
+            messages.append(Numbered(b"x", (n, self.on_broker[n]), stream))
+            self.out[n] = messages[-1]
+            self.by_key[messages[-1].key].append(messages[-1])
+        self.all_deliveries += messages
+        if messages:
+            self.desk.admit(messages, None, {}, {})
+
+    def take(self):
+        free = [seat for seat in self.desk.seats if not seat.job]
+        running = {message.key for job in self.desk.calls() for message in job} - {None}
+        job = self.desk.take(free[0]) if free else None
+        for at, message in enumerate(job or ()):
+            assert message.stream.live, "a stale message was started"
+            assert message.key not in running, "one key ran twice at once"
+            self.returned.discard(message)
+            line = self.by_key[message.key] if message.key else [message]
+            for earlier in line[: line.index(message)]:
+                finished = earlier in self.returned or not earlier.stream.live
+                given_up = earlier in self.desk.setbacks.burying or earlier._acked
+                assert finished or given_up or earlier in job[:at], "a key ran out of order"
+
+    def running(self):
+        busy = [seat for seat in self.desk.seats if seat.job]
+        return self.random.choice(busy) if busy else None
+
+    def finish(self):
+        if seat := self.running():
+            job = seat.job
+            for message in job:
+                if not message._settled:
+                    (self.unanswered.append if self.manual else self.safe.add)(message)
+            self.returned |= {m for m in job if not (m._history and m._history.redelivery)}
+            self.desk.finish(seat)
+
+    def fail(self):
+        if seat := self.running():
+            job, outage = seat.job, self.random.random() < 0.2
+            self.returned |= {m for m in job if m._settled and not m._past.redelivery}
+
+            def verdict(setbacks, unsettled, now):
+                if outage:
+                    setbacks.unavailable(unsettled, now)
+                elif len(job) > 1:
+                    setbacks.split(unsettled, now)
+                else:
+                    setbacks.failed(job[0], ValueError(), now, False)
+                return []
+
+            self.desk.end_badly(seat, verdict)
+
+    def answer(self, effect=Effect.ACK):
+        candidates = [message for job in self.desk.calls() for message in job]
+        if effect is Effect.ACK:
+            candidates += self.unanswered
+        if not candidates:
+            return
+        message = self.random.choice(candidates)
+        cumulative = effect is Effect.ACK and self.random.random() < 0.5
+        action = Action(effect, Reach.STREAM if cumulative else Reach.ONE)
+        accepted = self.desk.answer(message, action)
+        assert message.stream.live or not accepted, "a verb on a stale message was accepted"
+        if accepted and effect is Effect.ACK:
+            earlier = [m for m in self.unanswered if m.stream is message.stream and cumulative]
+            self.safe |= {message, *(m for m in earlier if m._seq < message._seq)}
+        self.unanswered = [m for m in self.unanswered if not m._settled]
+
+    def refuse(self):
+        self.answer(Effect.REQUEUE if self.acks is Acks.ANY_ORDER else Effect.REDELIVER)
+
+    def tick(self):
+        self.now += self.random.choice([0.1, 1, 5])
+        self.burials += self.desk.tick()[1]
+
+    def bury(self, may_fail=True):
+        if self.burials:
+            message = self.burials.pop(0)
+            if may_fail and self.random.random() < 0.3:
+                self.desk.burials_ended([], [message])
+            else:
+                self.safe.add(message)
+                self.desk.burials_ended([message], [])
+
+    def flush(self):
+        due, _, _ = self.desk.collect(doze=False)
+        for messages in due.actions.values():
+            for message in messages:
+                assert self.out.pop(message.raw[0]) is message
+        for messages, contiguous in due.acks:
+            assert contiguous or self.acks is Acks.ANY_ORDER
+            last = messages[-1]
+            if contiguous:  # The broker takes the last as covering all before it.
+                covered = [m for m in self.out.values() if m.stream is last.stream]
+                covered = [m for m in covered if m._seq <= last._seq]
+                assert covered == messages or self.acks is Acks.POSITION
+                messages = covered
+            for message in messages:
+                assert message.stream.live, "an ack went out on a stale stream"
+                assert message in self.safe, "an unhandled message was acknowledged"
+                del self.on_broker[message.raw[0]], self.out[message.raw[0]]
+
+    def reconnect(self):
+        at = self.random.randrange(2)
+        self.desk.retire([self.streams[at]])
+        self.out = {n: message for n, message in self.out.items() if message.stream.live}
+        self.streams[at] = self.new_stream()
+
+
+@pytest.mark.parametrize("acks", [Acks.ANY_ORDER, Acks.IN_ORDER, Acks.POSITION], ids=str)
+def test_nothing_unhandled_is_acknowledged_and_each_key_stays_in_order(acks):
+    for seed in range(250):
+        w = World(seed, acks)
+        events = [w.fetch, w.take, w.finish, w.fail, w.answer, w.refuse, w.tick, w.bury, w.flush]
+        weights = [3, 8, 4, 2, 2, 1, 2, 2, 3, 0.3]
+        for event in w.random.choices([*events, w.reconnect], weights, k=300):
+            event()
+        # Once nothing fails any more, everything must come to an end.
+        for _ in range(1000):
+            if not w.on_broker:
+                break
+            for event in (w.fetch, w.tick, w.take, w.finish, w.answer, w.flush):
+                event()
+            w.bury(may_fail=False)
+        assert not w.on_broker, f"seed {seed} got stuck"
+        assert (w.desk.ledger.count, w.desk.ledger.bytes) == (0, 0), f"seed {seed} leaked"
+
+
+def test_acks_behind_a_gap_do_not_pile_up_where_only_the_position_counts():
+    w = World(0, Acks.POSITION)
+    stream = w.streams[0]
+    messages = [Numbered(b"x", (n, None), stream) for n in range(10_000)]
+    w.desk.ledger.admit(messages, 0.0, None)
+    for message in messages[1:]:
+        w.desk.ledger.ack(message)
+    assert w.desk.ledger.collect().acks == []
+    assert w.desk.ledger.count == 2
+    w.desk.ledger.ack(messages[0])
+    assert w.desk.ledger.collect().acks == [([messages[0], messages[-1]], True)]
+
+
+def test_the_window_grows_for_a_fast_handler_only_and_shrinks_for_large_bodies():
+    fast, slow = Window(None, 1, 2**26), Window(None, 1, 2**26)
+    assert fast.size == 100
+    for window, per_message in ((fast, 0.00001), (slow, 0.1)):
+        for called in range(0, 20_000, 50):
+            window.saw(50, 50 * 200)
+            window.adapt(10 + called * per_message, called, held=50, starved=False)
+    assert (fast.size, slow.size) == (4096, 100)
+    fast.saw(300, 300 * 2**22)
+    assert 16 <= fast.size <= 32

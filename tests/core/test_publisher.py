@@ -1,0 +1,43 @@
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+import ackwire
+from ackwire import Outgoing, Publisher
+
+
+def test_threads_and_tasks_share_a_publisher(memory):
+    async def from_a_loop(publisher):
+        await asyncio.gather(*(publisher.apublish("q", n) for n in range(100, 200)))
+        publisher.publish("q", 200)
+
+    with Publisher(memory.url) as publisher, ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda n: publisher.publish("q", n), range(100)))
+        asyncio.run(from_a_loop(publisher))
+        assert publisher.publish_many(Outgoing("q", n) for n in range(201, 5000)) == 4799
+    assert sorted(map(int, memory.held())) == list(range(5000))
+
+
+def test_a_refusal_reaches_only_its_own_caller(memory):
+    async def main(publisher):
+        calls = [publisher.apublish(destination, b"x") for destination in ("q", "full", "q")]
+        return await asyncio.gather(*calls, return_exceptions=True)
+
+    memory.store.refusing.add("full")
+    with Publisher(memory.url) as publisher:
+        first, second, third = asyncio.run(main(publisher))
+        assert (first, type(second), third) == (None, ackwire.PublishError, None)
+        with pytest.raises(ackwire.PublishError, match=r"message 2 was refused.* 2 were confirmed"):
+            publisher.publish_many(Outgoing(to, b"x") for to in ("q", "full", "q"))
+
+
+def test_it_connects_again_and_says_when_it_cannot(memory):
+    with Publisher(memory.url) as publisher:
+        publisher.publish("q", "one")
+        memory.store.disconnect()
+        publisher.publish("q", "two")
+        memory.store.down = True
+        with pytest.raises(ackwire.ConnectionLost):
+            publisher.publish("q", "three")
+    assert memory.held() == [b"one", b"two"]

@@ -1,0 +1,93 @@
+"""Fills the manual's `<!-- generated: ... -->` blocks from the declarations (`make docs`)."""
+
+import json
+import re
+from pathlib import Path
+from typing import get_args
+
+from pydantic import BaseModel
+
+from ackwire.config import SubscriberConfig
+from ackwire.contract import CoreCode
+from ackwire.discovery import load_broker
+from ackwire.options import Tls
+
+ROOT = Path(__file__).parents[2]
+BLOCK = re.compile(
+    r"(<!-- generated: (verbs|options|codes|keys) ?(\S*) -->\n).*?(<!-- end generated -->)", re.S
+)
+
+
+def pages():
+    return [ROOT / "README.md", *sorted((ROOT / "docs").rglob("*.md"))]
+
+
+def table(head, rows):
+    lines = [head, ["---"] * len(head), *rows]
+    cells = ([" ".join(str(cell).split()).replace("|", "\\|") for cell in line] for line in lines)
+    return "".join(f"| {' | '.join(line)} |\n" for line in cells)
+
+
+def code_table(codes):
+    return table(["code", "name", "meaning"], [[c, f"`{c.name}`", c.meaning] for c in codes])
+
+
+def verbs(scheme):
+    broker = load_broker(scheme)
+    rows = []
+    for verb in broker.verbs:
+        negative = [f"{p.negative} if negative" for p in verb.params if p.negative]
+        wrong = "; ".join([str(verb.wrong), *negative])
+        rows.append([f"`{verb.usage}`", verb.summary, wrong, verb.failed])
+    parts = [table(["verb", "effect", "wrong parameter", "failed"], rows)]
+    parts += [code_table(broker.codes())] if broker.codes() else []
+    parts += [table(["`ack`", "who settles"], [[f"`{m.name}`", m.summary] for m in broker.modes])]
+    return "\n".join(parts)
+
+
+def nested_model(annotation):
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(nested_model, get_args(annotation))), None)
+
+
+def key_rows(model, prefix="", skip=()):
+    model.model_rebuild()
+    for name, field in model.model_fields.items():
+        key, inner = prefix + (field.alias or name), nested_model(field.annotation)
+        default = "required" if field.is_required() else ""
+        if isinstance(value := field.default, bool | int | float | str) and not default:
+            default = f"`{json.dumps(int(value) if value == round_(value) else value)}`"
+        yield [f"`{key}`", default, field.description or ""]
+        if inner and inner not in skip:
+            yield from key_rows(inner, f"{key}.", skip)
+
+
+def round_(value):
+    return round(value) if isinstance(value, float) and value < 2**63 else None
+
+
+def key_table(model, skip=()):
+    return table(["key", "default", "meaning"], key_rows(model, skip=skip))
+
+
+def fill(match):
+    kind, name = match[2], match[3]
+    if kind == "verbs":
+        text = verbs(name)
+    elif kind == "options":
+        text = key_table(load_broker(name).options_model, skip=[Tls])
+    elif kind == "keys":
+        text = key_table(Tls if name == "tls" else SubscriberConfig)
+    else:
+        text = code_table(CoreCode)
+    return match[1] + text + match[4]
+
+
+def generated(page):
+    return BLOCK.sub(fill, page.read_text(encoding="utf-8"))
+
+
+if __name__ == "__main__":
+    for page in pages():
+        page.write_text(generated(page), encoding="utf-8")
