@@ -19,13 +19,14 @@ from ackwire.errors import (
     Unavailable,
     VerbFailed,
 )
+from ackwire.secrets import redact
 
 if TYPE_CHECKING:
     from ackwire.broker import Broker
     from ackwire.dead_letters.browse import list_dead_letters, replay_dead_letters
     from ackwire.dead_letters.letters import DeadLetter
     from ackwire.discovery import open_broker
-    from ackwire.loading import Config, load_config
+    from ackwire.loading import Config, load_config, read_extras
     from ackwire.message import Batch, Message, Outgoing
     from ackwire.publisher import Publisher
     from ackwire.runtime.app import App, serve
@@ -48,6 +49,7 @@ _LAZY = {
     "load_config": "ackwire.loading",
     "open_broker": "ackwire.discovery",
     "replay_dead_letters": "ackwire.dead_letters.browse",
+    "read_extras": "ackwire.loading",
     "serve": "ackwire.runtime.app",
 }
 
@@ -82,6 +84,8 @@ __all__ = [
     "list_dead_letters",
     "load_config",
     "open_broker",
+    "read_extras",
+    "redact",
     "replay_dead_letters",
     "serve",
 ]

@@ -120,3 +120,8 @@ def extensions() -> pluggy.PluginManager:
     for extension in _installed_extensions():
         manager.register(extension.plugin, extension.entry_point.value)
     return manager
+
+
+def extension_keys() -> dict[str, Any]:
+    """The top-level keys that extensions add to the configuration, with their types."""
+    return {key: kind for keys in extensions().hook.config_keys() for key, kind in keys.items()}

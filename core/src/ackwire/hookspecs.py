@@ -12,6 +12,8 @@ from typing import TYPE_CHECKING, Any
 import pluggy
 
 if TYPE_CHECKING:
+    from pathlib import Path
+
     import click
 
     from ackwire import App, Batch, Message, Outgoing, Response, Subscriber
@@ -62,6 +64,10 @@ class ExtensionHooks:
     @_spec
     def config_keys(self) -> Mapping[str, Any] | None:
         """Top-level keys of the file, each with its pydantic type. See `Config.extras`."""
+
+    @_spec(firstresult=True)
+    def read_config(self, path: Path) -> bytes | None:
+        """The content of the file at this absolute path, if it should come from elsewhere."""
 
     @_spec
     def check_config(self, config: Config) -> None:

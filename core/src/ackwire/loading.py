@@ -5,15 +5,16 @@ import logging
 import os
 import re
 import tomllib
-from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
 from ackwire.config import SubscriberConfig
-from ackwire.discovery import extensions
+from ackwire.discovery import extension_keys, extensions
 from ackwire.errors import ConfigError
 from ackwire.plan import Plan
 from ackwire.spelling import unknown
@@ -36,6 +37,8 @@ class Config:
     """The extensions' top-level keys that the file has, validated."""
     path: Path | None
     only: Collection[str] = ()
+    content: bytes = field(default=b"", repr=False)
+    """The file as it was read."""
 
     def read_again(self) -> "Config":
         """The file as it is now. Handlers that are already imported stay as they are."""
@@ -49,21 +52,41 @@ def load_config(
 ) -> Config:
     """From a file or a dict. With `only`, the other subscribers are not looked at."""
     if isinstance(source, Mapping):
-        return _checked(source, None, only)
+        return _checked(source, None, only, b"")
+    with _naming(source):
+        content = _read(path := Path(source).absolute())
+        return _checked(_parsed(content), path, only, content)
+
+
+def read_extras(file: str | PathLike[str]) -> Mapping[str, Any]:
+    """`Config.extras` alone, without importing a handler or needing a broker's password."""
+    with _naming(file):
+        path = Path(file).absolute()
+        return _extras(_parsed(_read(path)), path.parent)
+
+
+@contextmanager
+def _naming(file: object) -> Iterator[None]:
     try:
-        return _checked(_read(Path(source)), Path(source).absolute(), only)
+        yield
     except ConfigError as error:
-        raise ConfigError(f"{source}: {error}") from error.__cause__
+        raise ConfigError(f"{file}: {error}") from error.__cause__
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> bytes:
+    given: bytes | None = extensions().hook.read_config(path=path)
+    if given is not None:
+        return given
     try:
         with path.open("rb") as file:
-            data = file.read(MAX_FILE_BYTES + 1)
+            return file.read(MAX_FILE_BYTES + 1)
     except FileNotFoundError:
         raise ConfigError("no such file; `ackwire init` writes one") from None
     except OSError as error:
         raise ConfigError(f"cannot read it: {error.strerror}") from None
+
+
+def _parsed(data: bytes) -> dict[str, Any]:
     if len(data) > MAX_FILE_BYTES:
         raise ConfigError(f"it is larger than the limit of {MAX_FILE_BYTES} bytes")
     try:
@@ -82,16 +105,17 @@ def _read(path: Path) -> dict[str, Any]:
         raise ConfigError(f"not valid TOML: {error}{hint}") from None
 
 
-def _checked(data: Mapping[str, Any], path: Path | None, only: Collection[str]) -> Config:
+def _checked(
+    data: Mapping[str, Any], path: Path | None, only: Collection[str], content: bytes
+) -> Config:
     folder = path.parent if path else Path.cwd()
-    hooks = extensions().hook
-    kinds = {key: kind for keys in hooks.config_keys() for key, kind in keys.items()}
+    kinds = extension_keys()
     for key in data:
         if key != "subscribers" and key not in kinds:
             problem = unknown("key", key, ["subscribers", *kinds])
             if key in SubscriberConfig.model_fields:
                 problem = f"{key} belongs in a table [subscribers.NAME]"
-            elif key in ("ops", "workers"):
+            elif key in ("ops", "tracing", "workers"):
                 problem = f"{key} needs ackwire-ops: `pip install ./core ./plugins/ops`"
             raise ConfigError(problem)
     tables = data.get("subscribers")
@@ -111,16 +135,19 @@ def _checked(data: Mapping[str, Any], path: Path | None, only: Collection[str]) 
                 one.broker.check_beside(one.subscription, other.broker, other.subscription)
             except ConfigError as error:
                 raise ConfigError(f"subscribers {one.name} and {other.name}: {error}") from None
-    extras = {
-        key: validated(kind, _expanded(data[key], key), key, folder)
-        for key, kind in kinds.items()
-        if key in data
-    }
-    config = Config(plans, extras, path, tuple(only))
-    hooks.check_config(config=config)
+    config = Config(plans, _extras(data, folder), path, tuple(only), content)
+    extensions().hook.check_config(config=config)
     for warning in dict.fromkeys(text for plan in plans.values() for text in plan.warnings()):
         _log.warning("%s", warning)
     return config
+
+
+def _extras(data: Mapping[str, Any], folder: Path) -> dict[str, Any]:
+    return {
+        key: validated(kind, _expanded(data[key], key), key, folder)
+        for key, kind in extension_keys().items()
+        if key in data
+    }
 
 
 def _plan(name: str, table: object, folder: Path) -> Plan:

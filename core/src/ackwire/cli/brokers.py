@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 import click
 
 from ackwire.contract import CoreCode
-from ackwire.discovery import extensions, load_broker, schemes
+from ackwire.discovery import extension_keys, load_broker, schemes
 from ackwire.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -86,7 +86,7 @@ def schema() -> None:
     from ackwire.config import SubscriberConfig
 
     plugins = installed()
-    extras = {key: kind for keys in extensions().hook.config_keys() for key, kind in keys.items()}
+    extras = extension_keys()
     kinds: dict[Any, Any] = {"subscribers": dict[str, SubscriberConfig], **extras}
     kinds |= {broker: broker.options_model for broker in plugins}
     parts, document = TypeAdapter.json_schemas(

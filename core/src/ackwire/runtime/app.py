@@ -78,7 +78,7 @@ class App:
         """Start every subscriber. Each future ends with an `on_start`."""
         supervisors = [self._add(plan) for plan in self.config.plans.values()]
         self._observers.hook.on_app_start(app=self)
-        return [self._launch(supervisor) for supervisor in supervisors]
+        return [self._launch(one) for one in supervisors if one.plan.name not in self._parked]
 
     def close(self) -> None:
         """Stop, and wait until every subscriber has drained or run out of time."""

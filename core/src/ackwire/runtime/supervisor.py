@@ -108,7 +108,7 @@ class Supervisor:
         plan, tally, life = self.plan, self._tally, self._life
         identity = (plan.name, plan.broker.name, str(plan.broker.url), plan.subscription.sources)
         if life is None:
-            return Status(*identity, state="stopped")
+            return Status(*identity, state="stopped" if self._stop.is_set() else "starting")
         desk, consumer, now = life.desk, life.driver.consumer, time.monotonic()
         connected = consumer is not None and consumer.ready
         with desk.lock:
