@@ -64,7 +64,7 @@ def test_sigterm_lets_the_call_end_and_gives_the_rest_back(rig, run):
     rig.publish("hold", *rest)
     process.until(lambda: process.log.bodies("begin"), "the first call")
     process.signal()
-    time.sleep(1)
+    process.until(lambda: "stopping" in process.output, "the stop")
     (rig.folder / "release").touch()
     assert process.wait() == 0
     assert len(process.log.events("stop")) == 1
@@ -84,7 +84,7 @@ def test_a_stop_that_cannot_wait_leaves_the_message_unacknowledged(rig, run, cau
     process.until(lambda: process.log.bodies("begin"), "the call")
     process.signal()
     if cause == "second_signal":
-        time.sleep(1)
+        process.until(lambda: "stopping" in process.output, "the stop")
         process.signal(signal.SIGINT)
     assert process.wait() != 0
     assert process.log.bodies() == []

@@ -4,6 +4,7 @@ import json
 import shutil
 import signal
 import sys
+from collections import defaultdict
 from pathlib import Path
 
 import tomli_w
@@ -20,16 +21,17 @@ class Log:
     def __init__(self, folder):
         self._path = folder / "handler.log"
         self._path.touch()
-        self._events, self._position = [], 0
+        self._events, self._position = defaultdict(list), 0
 
-    def events(self, kind):
+    def events(self, kind, skip=0):
         """Those of one kind: `start`, `begin`, `end`, `error` or `stop`."""
         with self._path.open("rb") as file:
             file.seek(self._position)
             lines = file.read().split(b"\n")[:-1]
         self._position += sum(map(len, lines)) + len(lines)
-        self._events += map(json.loads, lines)
-        return [event for event in self._events if event["event"] == kind]
+        for event in map(json.loads, lines):
+            self._events[event["event"]].append(event)
+        return self._events[kind][skip:]
 
     def bodies(self, kind="end"):
         return [event["body"] for event in self.events(kind)]
@@ -38,14 +40,14 @@ class Log:
 class Process:
     """Runs one subscriber's table in `folder`. Without a `handler` it gets `logging_handler`."""
 
-    def __init__(self, folder, table, *arguments):
+    def __init__(self, folder, table, *arguments, log=None):
         shutil.copy(HANDLER, folder)
         if "forward" not in table:
             table = {"handler": HANDLER.stem} | table
         number = len(list(folder.glob("run-*.toml")))
         self.config = folder / f"run-{number}.toml"
         self.config.write_text(tomli_w.dumps({"subscribers": {"main": table}}))
-        self.log = Log(folder)
+        self.log = log or Log(folder)
         self._output = self.config.with_suffix(".out")
         command = [sys.executable, "-m", "ackwire", "run", self.config, *arguments]
         with self._output.open("wb") as output:

@@ -99,6 +99,7 @@ class MemoryConsumer(Connection, Consumer):
 
     def poll(self, room: int, timeout: float) -> list[Message]:
         self._check()
+        self._store.polls += 1
         self._expire()
         due = self._store.next_due(self._sources)
         self.expecting = due < math.inf

@@ -36,6 +36,7 @@ class Store:
         self.refusing: set[str] = set()
         """Destinations that refuse what is published to them."""
         self.epoch = 0
+        self.polls = 0
         self.listeners: set[Callable[[], None]] = set()
         self._lock = threading.Lock()
         self._numbers = itertools.count(1)
@@ -65,12 +66,12 @@ class Store:
     def disconnect(self) -> None:
         """Break every connection. What was not acknowledged is delivered again."""
         self.epoch += 1
-        self._wake()
+        self.wake()
 
     def end_delays(self) -> None:
         with self._lock:
             self._promote(float("inf"))
-        self._wake()
+        self.wake()
 
     # What the plugin calls.
 
@@ -81,7 +82,7 @@ class Store:
                 self.published.append(message)
                 self._unsettled[entry.number] = entry
                 heapq.heappush(self._ready[message.destination], entry)
-        self._wake()
+        self.wake()
 
     def take(self, source: str, most: int) -> list[Entry]:
         with self._lock:
@@ -99,7 +100,7 @@ class Store:
             for entry in entries:
                 heapq.heappush(self._delayed, (due, entry))
             self._promote(time.monotonic())
-        self._wake()
+        self.wake()
 
     def backlog(self, sources: Iterable[str]) -> int:
         with self._lock:
@@ -116,6 +117,7 @@ class Store:
             _, entry = heapq.heappop(self._delayed)
             heapq.heappush(self._ready[entry.message.destination], entry)
 
-    def _wake(self) -> None:
+    def wake(self) -> None:
+        """Make every consumer poll again."""
         for ring in list(self.listeners):
             ring()
