@@ -121,7 +121,7 @@ class Mqtt5(Rig):
     scheme = "mqtt"
     server_type = Mosquitto
     hasty_options = {"heartbeat": 1}
-    patience = 8
+    patience = 4.5
     has_repeated_headers = True
 
     @property

@@ -1,5 +1,6 @@
 """The declaration, and the way to connect."""
 
+import os
 import secrets
 from pathlib import Path
 from typing import Any
@@ -116,7 +117,10 @@ class MqttBroker(Broker[MqttOptions]):
         return self.url.addresses(8883 if self.url.scheme == "mqtts" else 1883)
 
     def _client_id(self, subscription: Subscription) -> str:
-        return self.options.client_id or subscription.group
+        client_id = self.options.client_id or subscription.group
+        # The first worker keeps the plain id, so that adding workers abandons no session.
+        worker = os.environ.get("ACKWIRE_WORKER", "1")
+        return f"{client_id}-worker{worker}" if self.shares_work and worker != "1" else client_id
 
     def _share(self, subscription: Subscription) -> str:
         share = self.options.share

@@ -73,7 +73,7 @@ class Connection:
             asked.ReceiveMaximum = options.in_flight
             version_5 = {"clean_start": expiry == 0, "properties": asked}
         # The broker waits one and a half times this, and counts in whole seconds.
-        keepalive = min(65535, max(5, math.ceil(2 * options.heartbeat)))
+        keepalive = min(65535, max(3, math.ceil(2 * options.heartbeat)))
         try:
             client.connect(*address, keepalive=keepalive, **version_5)
         except (OSError, UnicodeError) as error:
@@ -137,8 +137,7 @@ class Connection:
                 return
             left = max(started, self.wire.heard_at) + patience - time.monotonic()
             if not self._wait(min(left, until_ping)) and left <= 0:
-                self._ended = ConnectionLost(f"{self._name} did not answer in {patience:g} s")
-                raise self._ended
+                raise ConnectionLost(f"{self._name} did not answer in {patience:g} s")
 
     def close(self) -> None:
         if self._accepted and not self._ended:
@@ -188,7 +187,7 @@ class Connection:
     def _explain(self, error: Exception) -> BrokerError:
         if self._accepted:
             # 3.1.1 has no way to say that a session was taken over, and not every broker does on 5.
-            guess = f"; unless it or the network went down, {self._takeover()}"
+            guess = f"; if the broker and the network are up, {self._takeover()}"
             return ConnectionLost(f"lost {self._name}: {error}{guess if self._rival else ''}")
         if isinstance(error, ssl.SSLError) and not isinstance(error, _TLS_CUT_OFF):
             return BrokerRefused(f"TLS with {self._name} failed: {error}")

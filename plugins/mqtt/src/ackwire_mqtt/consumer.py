@@ -52,7 +52,7 @@ class MqttConsumer(Consumer):
         self._unacked = 0
         self._active_at = time.monotonic()
         self._subscribed = False
-        self._refusal: BrokerRefused | None = None
+        self._failure: BrokerError | None = None
 
         self._mark = b""
         self._wanted = lru_cache(4096)(self._matches_a_source)
@@ -73,19 +73,17 @@ class MqttConsumer(Consumer):
         session.seen = True
 
     def poll(self, room: int, timeout: float) -> list[Message]:
-        connection, wire, backlog = self._connection, self._connection.wire, self._backlog
-        listening = not backlog.full or wire.broken is not None
-        timeout = min(timeout, connection.keep_alive(listening))
-        if not (room and backlog) and not (listening and connection.read()):
-            if wire.unsent:
-                timeout = min(timeout, _BLOCKED_WRITE_SECONDS)
-            if self._link.doorbell.wait(timeout, *[wire] * listening):
-                connection.read()
-        wire.flush()
-        if self._refusal:
-            raise self._refusal
-        if room and backlog:
-            return self._messages(backlog.take(room))
+        if not self._failure:
+            try:
+                self._exchange(room, timeout)
+            except BrokerError as error:
+                self._failure = error
+        if self._failure:
+            if last := self._empty_the_backlog():
+                return self._messages(last)
+            raise self._failure
+        if room and self._backlog:
+            return self._messages(self._backlog.take(room))
         if self._recording and time.monotonic() - self._active_at > _QUIET_SECONDS:
             self._record_if_drained()
         return []
@@ -100,32 +98,54 @@ class MqttConsumer(Consumer):
             self._record()
 
     def confirm(self, messages: Sequence[Message], timeout: float) -> None:
-        self._connection.expect(self._connection.ping(), timeout)
+        try:
+            self._connection.expect(self._connection.ping(), timeout)
+        except BrokerError as error:
+            if not self._backlog:
+                raise
+            # The next `poll` fails, once it has handed over what cannot come again.
+            self._failure = error
+            raise BrokerError(str(error)) from error
         if self._recording:
             self._record_if_drained()
 
     def stop(self) -> list[Message]:
-        """Only QoS 0 messages are returned: the broker keeps the others for the next connection."""
-        loose: list[Packet] = []
-
-        def sift(packets: list[Packet], size: int = 0) -> None:
-            at_most_once = [packet for packet in packets if not packet[0] & QOS]
-            loose.extend(at_most_once)
-            self._unacked += len(packets) - len(at_most_once)
-
-        while self._backlog:
-            sift(self._backlog.take(MOST_IN_FLIGHT))
-        self._connection.wire.deliver = sift
+        """Return the QoS 0 messages that the broker has sent so far. It keeps the others."""
+        loose = self._empty_the_backlog()
+        wire = self._connection.wire
+        wire.deliver = lambda packets, size: loose.extend(self._sift(packets))
         with contextlib.suppress(BrokerError):
             self._connection.expect(self._connection.ping(), _STOP_SECONDS)
-        self._connection.wire.deliver = self._leave
+        wire.deliver = lambda packets, size: self._sift(packets)
         return self._messages(loose)
 
     def close(self) -> None:
         self._connection.close()
 
-    def _leave(self, packets: list[Packet], size: int) -> None:
-        self._unacked += len(packets)
+    def _exchange(self, room: int, timeout: float) -> None:
+        connection, wire = self._connection, self._connection.wire
+        listening = not self._backlog.full or wire.broken is not None
+        timeout = min(timeout, connection.keep_alive(listening))
+        if (room and self._backlog) or (listening and connection.read()):
+            return
+        if wire.unsent:
+            timeout = min(timeout, _BLOCKED_WRITE_SECONDS)
+        if not listening:
+            self._link.doorbell.wait(timeout)
+        elif self._link.doorbell.wait(timeout, wire):
+            connection.read()
+
+    def _sift(self, packets: list[Packet]) -> list[Packet]:
+        """Keep those at QoS 0, and leave the others unacknowledged."""
+        loose = [packet for packet in packets if not packet[0] & QOS]
+        self._unacked += len(packets) - len(loose)
+        return loose
+
+    def _empty_the_backlog(self) -> list[Packet]:
+        loose = []
+        while self._backlog:
+            loose += self._sift(self._backlog.take(MOST_IN_FLIGHT))
+        return loose
 
     def _subscribe(self) -> None:
         """A resumed session subscribes too: its filters may not be today's."""
@@ -146,8 +166,8 @@ class MqttConsumer(Consumer):
             self._unsubscribe([unshared(name) for name in session.filters])
         # The answer comes behind a resumed session's backlog. If that is long, `poll` gets it.
         connection.expect(lambda: self._subscribed or self._backlog.full, options.timeout)
-        if self._refusal:
-            raise self._refusal
+        if self._failure:
+            raise self._failure
 
     def _on_subscribe(
         self, _: Client, __: Any, ___: int, codes: list[ReasonCode], ____: Any
@@ -157,9 +177,9 @@ class MqttConsumer(Consumer):
         for name, code in zip(self._session.filters, codes, strict=False):
             if code.is_failure:
                 reason = code if self._options.version == 5 else "3.1.1 gives no reason"
-                self._refusal = BrokerRefused(f"the subscription to {name!r} was refused: {reason}")
+                self._failure = BrokerRefused(f"the subscription to {name!r} was refused: {reason}")
             elif code.value == 0 and self._options.qos:
-                self._refusal = BrokerRefused(
+                self._failure = BrokerRefused(
                     f"the broker grants only QoS 0 for {name!r}, at which messages can be lost; "
                     "set options.qos = 0 to accept that"
                 )

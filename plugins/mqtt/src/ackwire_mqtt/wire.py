@@ -27,7 +27,7 @@ class Wire:
     """Tells paho to leave verification to the real context."""
     _socket: socket.socket
 
-    def __init__(self, tls: ssl.SSLContext | None, deliver: Callable[[list[Packet], int], None]):
+    def __init__(self, tls: ssl.SSLContext | None, deliver: Callable[[list[Packet], int], object]):
         self.unsent = bytearray()
         self.for_paho = bytearray()
         self.pongs = 0

@@ -1,0 +1,88 @@
+"""Backlogs, slow handlers and the limits of a Mosquitto that nobody has tuned."""
+
+import threading
+import time
+import tracemalloc
+
+import pytest
+
+from ackwire.testing import wait_until
+from tests.rigs.mqtt import Mqtt3, Mqtt5, StockMosquitto
+
+
+class Stock5(Mqtt5):
+    server_type = StockMosquitto
+
+
+class Stock3(Mqtt3):
+    server_type = StockMosquitto
+    options = {"version": 3}
+
+
+def numbers(count):
+    return [b"%d" % number for number in range(count)]
+
+
+def test_a_burst_beyond_the_brokers_queue_waits_for_a_busy_handler(open_rig, serve):
+    rig, go = open_rig(Stock5), threading.Event()
+    with serve(rig, lambda message: go.wait(60)) as seen:
+        rig.publish(*numbers(3000))
+        go.set()
+        wait_until(lambda: len(seen.messages) >= 3000)
+    assert seen.bodies == numbers(3000)
+
+
+@pytest.mark.parametrize("stock", [Stock5, Stock3])
+def test_a_message_that_is_always_refused_does_not_stall_the_window(open_rig, serve, stock):
+    rig = open_rig(stock)
+    retry = {"attempts": float("inf"), "delay": 600}
+    with serve(rig, lambda m: m.body == b"bad" and m.nack(), retry=retry, prefetch=100) as seen:
+        rig.publish(b"bad", *numbers(300))
+        seen.until(b"299")
+        assert seen.status.dead_letters == 1
+    assert rig.held() == 0
+
+
+@pytest.mark.parametrize("ack", ["on_success", "on_receipt"])
+def test_memory_stays_flat_when_the_broker_sends_its_whole_backlog(rig, serve, ack):
+    body, go = bytes(100_000), threading.Event()
+    rig.publish(*[body] * 500)
+    tracemalloc.start()
+    try:
+        with serve(rig, lambda message: go.wait(60), ack=ack, prefetch=5) as seen:
+            seen.until(body)
+            go.set()
+            wait_until(lambda: seen.messages.clear() or seen.status.handled == 500)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak < 30_000_000
+    assert rig.held() == 0
+
+
+def test_the_connection_outlasts_a_time_without_room(rig, serve):
+    rig.publish(*[bytes(100_000)] * 20, b"end")
+
+    def pause_once(message):
+        if len(seen.messages) == 1:
+            time.sleep(2)
+
+    with serve(rig, pause_once, prefetch=1, options={"heartbeat": 0.5}, connects=False) as seen:
+        seen.until(b"end")
+        assert (seen.status.reconnects, seen.errors) == (0, [])
+    assert len(seen.messages) == 21
+
+
+@pytest.mark.parametrize("ending", ["stop", "cut"])
+def test_qos_0_messages_without_room_are_handled_before_the_end(rig, serve, ending):
+    go = threading.Event()
+    with serve(rig, lambda message: go.wait(60), prefetch=5, options={"qos": 0}) as seen:
+        rig.publish(*numbers(200))
+        seen.until(b"0")
+        if ending == "cut":
+            rig.server.restart()
+            seen.until_error("lost 127.0.0.1")
+        else:
+            seen.app.stop()
+        go.set()
+    assert seen.bodies == numbers(200)

@@ -1,0 +1,45 @@
+import pytest
+
+from ackwire import Outgoing
+
+pytestmark = pytest.mark.rigs("mqtt-5")
+
+STANDARD = {
+    "content-type": "text/plain",
+    "response-topic": "answers/1",
+    "correlation-data": "42",
+    "payload-format-indicator": 1,
+}
+
+
+def test_properties_arrive_as_headers(rig, serve):
+    given = [*STANDARD.items(), ("message-expiry-interval", 1000)]
+    given += [("user-property", "a", "1"), ("user-property", "a", "ü" * 200)]
+    with serve(rig) as seen:
+        rig.mosquitto_pub(rig.source, "-m", "x", *(w for p in given for w in ("-D", "publish", *p)))
+        seen.until(b"x")
+    headers = dict(seen.messages[0].headers)
+    assert 900 < headers.pop("message-expiry-interval") <= 1000
+    assert headers == STANDARD | {"a": "ü" * 200}
+
+
+def test_a_byte_order_mark_in_a_header_does_not_block_the_session(rig, serve):
+    rig.send([Outgoing(rig.source, b"x", headers={"name": "\ufeffvalue"})])
+    with serve(rig) as seen:
+        seen.until(b"x")
+    assert seen.messages[0].headers == {"name": "\ufeffvalue"}
+    assert rig.held() == 0
+
+
+def test_headers_are_published_as_their_properties(rig, publisher):
+    headers = STANDARD | {"correlation-data": b"\xff", "n": 7, "empty": None}
+    publisher(rig).publish(rig.source, b"x", key="k", headers=headers)
+    with rig.visit(rig.group) as visit:
+        (message,) = visit.waiting()
+    assert message.properties.json() == {
+        "ContentType": "text/plain",
+        "ResponseTopic": "answers/1",
+        "CorrelationData": "ff",
+        "PayloadFormatIndicator": 1,
+        "UserProperty": [("n", "7"), ("empty", ""), ("ackwire-key", "k")],
+    }
