@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import subprocess
+import warnings
 from typing import ClassVar
 
 import pika
@@ -111,7 +112,9 @@ class RabbitServer(Server):
     def channel(self, vhost="/"):
         """pika's own, on a new connection."""
         parameters = pika.ConnectionParameters(HOST, self.port, vhost, heartbeat=0)
-        with pika.BlockingConnection(parameters) as connection:
+        with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+            connection = pika.BlockingConnection(parameters)
+        with connection:
             yield connection.channel()
 
 

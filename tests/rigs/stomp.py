@@ -78,6 +78,8 @@ class Stomp12(RabbitQueues):
     scheme = "stomp"
     hasty_options: ClassVar = {"heartbeat": 1}
     patience = 4
+    # pika sends bytes as a byte array, which RabbitMQ leaves out of a STOMP frame.
+    has_binary_headers = False
 
     def open_proxy(self):
         return Proxy(self.server.stomp_port)

@@ -30,6 +30,7 @@ class RabbitBroker(Broker[RabbitOptions]):
     options_model = RabbitOptions
     verbs = VERBS
     rejects = True
+    for_target = False
 
     def __init__(self, url: Url, options: RabbitOptions, folder: Path) -> None:
         super().__init__(url, options, folder)
@@ -48,6 +49,10 @@ class RabbitBroker(Broker[RabbitOptions]):
         return destination
 
     def derive(self, purpose: Purpose) -> "RabbitBroker":
+        if self.for_target:
+            if purpose == "dead_letter" and self.options.exchange:
+                raise ConfigError("dead letters are read back from a queue, so leave out exchange")
+            return self
         options = self.options.model_copy(update=_LEFT_OUT[purpose])
         return type(self)(self.url, options, self.folder)
 

@@ -42,7 +42,6 @@ class RabbitConsumer(Consumer):
         self._session = session
         self._link = link
         self._queue = queue = subscription.sources[0]
-        self._browsing = subscription.browsing
         self._most = min(subscription.max_prefetch, _MOST_PREFETCH)
         self._sip_seconds = min(options.heartbeat / 2, 1.0)
         self._stream = link.open_stream(Acks.ANY_ORDER, queue)
@@ -63,16 +62,18 @@ class RabbitConsumer(Consumer):
             Topology(session, options).declare_source(queue)
             self._channel = session.channel()
             self._channel.add_on_cancel_callback(self._on_cancel)
-            prefetch = 0 if self._browsing else min(link.window, self._most)
+            prefetch = min(link.window, self._most)
             self._feed = Feed(session, self._channel, queue, options, self._on_delivery, prefetch)
         except ChannelClosed as closed:
             raise refusal(closed) from closed
+        if self._feed.fixed:
+            self._stream.window = prefetch
         session.wake_on(link.doorbell)
 
     def poll(self, room: int, timeout: float) -> list[Message]:
         if self._release_at is not None:
             timeout = self._release(self._release_at, timeout)
-        elif not self._browsing:
+        else:
             self._follow_window(room)
         if room or self._release_at is not None or self._link.room_bytes > 0:
             self._read(timeout)
@@ -97,7 +98,7 @@ class RabbitConsumer(Consumer):
     def apply(self, action: Action, messages: Sequence[Message]) -> None:
         self._settling(messages)
         tags = [message.raw[0].delivery_tag for message in messages]
-        if action.effect is Effect.RELEASE and (self._browsing or self._release_at is not None):
+        if action.effect is Effect.RELEASE and self._release_at is not None:
             self._released += tags
             return
         for tag in tags:
@@ -173,7 +174,8 @@ class RabbitConsumer(Consumer):
         if self._paused or wanted == feed.prefetch:
             return
         if wanted > feed.prefetch:
-            worthwhile = wanted >= min(1.5 * feed.prefetch, self._most) and self._pressed
+            far_off = wanted >= min(1.5 * feed.prefetch, self._most)
+            worthwhile = held >= feed.prefetch or (far_off and self._pressed)
         else:
             # All that is on its way has to be read first, and must fit in the window.
             worthwhile = 2 * wanted <= feed.prefetch <= held + wanted

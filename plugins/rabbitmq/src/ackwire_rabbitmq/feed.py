@@ -39,7 +39,7 @@ class Feed:
         self._queue = queue
         self._options = options
         self._on_delivery = on_delivery
-        self._fixed = bool(options.exclusive or options.arguments.get("x-single-active-consumer"))
+        self.fixed = bool(options.exclusive or options.arguments.get("x-single-active-consumer"))
         self._shared = False
         """Known to serve several consumers at once."""
         self._rest_until = 0.0
@@ -48,7 +48,7 @@ class Feed:
 
     def resize(self, prefetch: int, served: Callable[[str], bool], *, idle: bool = False) -> None:
         """Try to. `served` tells if a consumer got a message, `idle` that we hold next to none."""
-        if self._fixed or self._tag is None or (not idle and monotonic() < self._rest_until):
+        if self.fixed or self._tag is None or (not idle and monotonic() < self._rest_until):
             return
         session, channel = self._session, self._channel
         self._rest_until = monotonic() + _REST_SECONDS

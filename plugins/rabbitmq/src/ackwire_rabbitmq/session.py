@@ -1,6 +1,7 @@
 """A pika connection whose loop turns only when its owner says so, with no thread of its own."""
 
 import contextlib
+import logging
 import math
 import socket
 import ssl
@@ -19,6 +20,10 @@ from pika.channel import Channel
 
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell, Tls, Url
 from ackwire_rabbitmq.options import RabbitOptions
+
+# pika logs each step of a failure, with tracebacks. Its cause reaches the user as our error.
+if (_pika_log := logging.getLogger("pika")).level == logging.NOTSET:
+    _pika_log.setLevel(logging.CRITICAL)
 
 _CLOSE_SECONDS = 2.0
 _LONGEST_HEARTBEAT_SECONDS = 65535

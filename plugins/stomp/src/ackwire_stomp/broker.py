@@ -50,6 +50,7 @@ class StompBroker(Broker[StompOptions]):
         Mode("client", Settler.MANUAL, "the handler; a verb covers earlier unanswered ones too"),
     )
     rejects = True
+    for_target = False
 
     def __init__(self, url: Url, options: StompOptions, folder: Path) -> None:
         super().__init__(url, options, folder)
@@ -69,6 +70,7 @@ class StompBroker(Broker[StompOptions]):
     def check(self, subscription: Subscription) -> None:
         if "\0" in subscription.sources[0] + subscription.group:
             raise ConfigError("a STOMP source or group cannot hold a NUL")
+        self.fans_out = queue_name(subscription.sources[0]) is None
 
     def dead_letter_destination(self, group: str, given: str | None) -> str:
         if given and not queue_name(given):
@@ -85,7 +87,8 @@ class StompBroker(Broker[StompOptions]):
         changes: dict[str, Any] = {"subscribe_headers": {}, "connect_headers": connect}
         if purpose != "publish":
             changes["send_headers"] = {}
-        derived = type(self)(self.url, self.options.model_copy(update=changes), self.folder)
+        options = self.options if self.for_target else self.options.model_copy(update=changes)
+        derived = type(self)(self.url, options, self.folder)
         derived._keeps_dead_letters = purpose == "dead_letter"
         return derived
 

@@ -7,7 +7,17 @@ messages that are still running, and `auto` has no prefetch limit.
 from collections.abc import Sequence
 from time import monotonic
 
-from ackwire.broker import Acks, Action, Consumer, Effect, Link, Message, Subscription, Url
+from ackwire.broker import (
+    Acks,
+    Action,
+    ConnectionLost,
+    Consumer,
+    Effect,
+    Link,
+    Message,
+    Subscription,
+    Url,
+)
 from ackwire_stomp.destinations import is_transient, on_the_wire, queue_name, undeclared
 from ackwire_stomp.frames import escape_name, header
 from ackwire_stomp.message import Origin, StompMessage
@@ -15,9 +25,8 @@ from ackwire_stomp.options import StompOptions
 from ackwire_stomp.session import ErrorFrame, Session
 
 _PREFETCH_HEADERS = ("prefetch-count", "activemq.prefetchSize")
-# A limit can never be lowered, so it starts where even large messages fit, and stops early.
+# A limit can never be lowered, so it stays small until the runtime has seen some sizes.
 _FIRST_PREFETCH = 8
-_GROWN_PREFETCH = 1000
 _MOST_PREFETCH = 32766
 
 
@@ -26,26 +35,23 @@ class StompConsumer(Consumer):
         self, url: Url, options: StompOptions, subscription: Subscription, link: Link
     ) -> None:
         self._link = link
-        self._most = min(subscription.max_prefetch, _GROWN_PREFETCH)
         self._headers = {escape_name(k): v for k, v in options.subscribe_headers.items()}
         self._id = self._headers.pop("id", subscription.group)
         """A durable subscription is found again by this."""
         self._by_ack_id = options.version == "1.2"
-        self._leaving = subscription.browsing
+        self._browsing = subscription.browsing
         self._taking = True
         self._again: list[Message] = []
         self._owed: list[Message] = []
         """Of a transient subscription: taken, and acknowledged once there is room for more."""
-        self._largest = 0
+        self._seen_any = False
         source = subscription.sources[0]
         self._transient = is_transient(source, self._headers)
         self._session = session = Session(url, options)
         one_queue = session.rabbitmq and queue_name(source) is not None
-        self._grows = one_queue and not (
-            subscription.browsing or self._headers.keys() & {"prefetch-count", "exclusive"}
-        )
+        self._grows = one_queue and not (self._headers.keys() & {"prefetch-count", "exclusive"})
         self._prefetch = min(link.window, _FIRST_PREFETCH if self._grows else _MOST_PREFETCH)
-        if subscription.browsing:
+        if subscription.browsing and not self._grows:
             self._prefetch = _MOST_PREFETCH
         self._destination = on_the_wire(source, session.rabbitmq)
         try:
@@ -56,7 +62,8 @@ class StompConsumer(Consumer):
         origin = Origin(
             source, one_queue, b"amqp-message-id" if session.rabbitmq else b"message-id"
         )
-        self._stream = link.open_stream(Acks.NONE if self._transient else Acks.ANY_ORDER, origin)
+        acks = Acks.NONE if self._transient else Acks.ANY_ORDER
+        self._stream = link.open_stream(acks, origin, None if self._grows else self._prefetch)
 
     def _start(self, url: Url, options: StompOptions) -> None:
         try:
@@ -82,16 +89,21 @@ class StompConsumer(Consumer):
         )
 
     def poll(self, room: int, timeout: float) -> list[Message]:
-        session = self._session
+        session, doorbell = self._session, self._link.doorbell
         if room and self._owed:
             self._answer("ACK", self._owed)
             self._owed = []
-        if room and self._grows and self._largest:
+        if room and self._grows and self._seen_any:
             self._grow()
         deadline = monotonic() + timeout
-        rung = session.turn(0 if session.messages or self._again else timeout, self._link.doorbell)
-        while not (rung or session.messages or self._again) and (now := monotonic()) < deadline:
-            rung = session.turn(deadline - now, self._link.doorbell)
+        try:
+            rung = session.turn(0 if session.messages or self._again else timeout, doorbell)
+            while not (rung or session.messages or self._again) and (now := monotonic()) < deadline:
+                rung = session.turn(deadline - now, doorbell)
+        except ConnectionLost:
+            # These will not come again. The next poll raises.
+            if not (self._transient and session.messages):
+                raise
         return self._take()
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
@@ -100,7 +112,7 @@ class StompConsumer(Consumer):
     def apply(self, action: Action, messages: Sequence[Message]) -> None:
         if action.effect is Effect.DISCARD:
             self._answer("NACK", messages, requeue="false")
-        elif action.effect is Effect.RELEASE and self._leaving:
+        elif action.effect is Effect.RELEASE and not self._taking:
             # They return when we disconnect. Refused, they would only come straight back to us,
             # and after UNSUBSCRIBE the running calls could not be acknowledged.
             pass
@@ -118,7 +130,7 @@ class StompConsumer(Consumer):
         session.await_receipts(timeout)
 
     def stop(self) -> list[Message]:
-        self._leaving, self._grows = True, False
+        self._grows = False
         if self._transient:
             # What was sent to us is gone with the connection, so let it all arrive.
             self.confirm((), 0)
@@ -131,11 +143,13 @@ class StompConsumer(Consumer):
 
     def _grow(self) -> None:
         """A queue's subscriptions share one channel, so another one adds to the prefetch limit."""
-        fitting = self._prefetch + self._link.room_bytes // self._largest
-        wanted = min(self._link.window, self._most, fitting)
-        if wanted > self._prefetch and wanted >= min(2 * self._prefetch, self._most):
-            self._subscribe(f"{self._id}+{wanted}", wanted - self._prefetch)
-            self._prefetch = wanted
+        wanted = self._link.window
+        if wanted > self._prefetch:
+            if self._browsing:
+                wanted = max(wanted, 2 * self._prefetch)
+            more = min(wanted - self._prefetch, _MOST_PREFETCH)
+            self._prefetch += more
+            self._subscribe(f"{self._id}+{self._prefetch}", more)
 
     def _take(self) -> list[Message]:
         session, stream = self._session, self._stream
@@ -144,8 +158,7 @@ class StompConsumer(Consumer):
             return []
         arrived, self._again = self._again, []
         arrived += [StompMessage(body, head, stream, _redelivered(head)) for head, body in frames]
-        if frames and self._grows:
-            self._largest = max(self._largest, max(len(frame.body) for frame in frames), 1)
+        self._seen_any |= bool(frames)
         if self._transient:
             self._owed += arrived
         return arrived
