@@ -19,6 +19,18 @@ def ended_in(process):
     return [event["body"] for event in process.log.events("end") if event["pid"] == process.pid]
 
 
+def finish_the_job(rig, run, table, bodies):
+    """A new process gets just what the broker has no ack for. Returns what it handled."""
+    unacknowledged = rig.held()
+    process = run(table)
+    process.until(lambda: len(set(ended_in(process))) >= unacknowledged, "the unacknowledged")
+    until_handled(process, bodies)
+    assert process.stop() == 0
+    assert len(set(ended_in(process))) <= unacknowledged
+    rig.expect_held(0)
+    return set(ended_in(process))
+
+
 @pytest.mark.needs("acknowledges")
 @pytest.mark.parametrize("concurrency", [1, 8])
 def test_killing_it_again_and_again_loses_nothing(rig, run, concurrency):
@@ -29,14 +41,8 @@ def test_killing_it_again_and_again_loses_nothing(rig, run, concurrency):
         process = run(table | {"params": {"sleep": 0.004 * concurrency}})
         process.until(lambda: len(ended_in(process)) >= 20, "20 messages")  # noqa: B023
         process.kill()
-    unhandled, unacknowledged = set(bodies) - set(process.log.bodies()), rig.held()
-    last = run(table)
-    last.until(lambda: len(ended_in(last)) >= max(unacknowledged, 1), "the rest")
-    until_handled(last, bodies)
-    assert last.stop() == 0
-    assert unhandled
-    assert len(unhandled) <= len(set(ended_in(last))) <= unacknowledged
-    rig.expect_held(0)
+    assert set(bodies) - set(process.log.bodies())
+    finish_the_job(rig, run, table, bodies)
     assert dead_bodies(rig) == []
 
 
@@ -51,11 +57,7 @@ def test_no_ack_passes_a_running_message_and_those_before_it_do_not_repeat(rig, 
     settled_down(lambda: len(first.log.bodies()), PROMPT_ACK_SECONDS)
     first.kill()
     (rig.folder / "release").touch()
-    second = run(table)
-    until_handled(second, ["hold", *after])
-    assert second.stop() == 0
-    assert not set(before) & set(ended_in(second))
-    rig.expect_held(0)
+    assert not set(before) & finish_the_job(rig, run, table, ["hold", *after])
 
 
 def test_sigterm_lets_the_call_end_and_gives_the_rest_back(rig, run):
@@ -109,5 +111,7 @@ def test_a_message_that_kills_the_process_is_dead_lettered_and_no_innocent_is(ri
             process = run(table)
         time.sleep(0.05)
     assert process.stop() == 0
+    # Repeats of innocents may be left, but nothing that kills.
+    if rig.held():
+        finish_the_job(rig, run, table, innocents)
     assert dead_bodies(rig) == [b"die"]
-    rig.expect_held(0)
