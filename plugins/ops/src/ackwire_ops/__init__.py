@@ -1,0 +1,1 @@
+"""Runs ackwire in production. The entry points are `hooks` and `tracing`."""

@@ -1,0 +1,70 @@
+"""The API's JSON. The runtime has masked the passwords in a status; the rest is masked here."""
+
+import json
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from starlette.responses import Response
+
+from ackwire import DeadLetter, Status, redact
+from ackwire_ops.health import Problem
+from ackwire_ops.timing import Timing
+from ackwire_ops.view import COUNTERS
+
+MOST_BODY_CHARACTERS = 16 * 1024
+_MOST_ERROR_CHARACTERS = 8 * 1024
+_PUBLIC = ("name", "broker", "url", "sources", "state", "connected", "stalled", *COUNTERS)
+_PUBLIC_GAUGES = ("idle_for", "in_flight", "running", "prefetch", "backlog")
+
+
+def answer(document: object, code: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    text = json.dumps(document) + "\n"
+    return Response(text, code, headers, media_type="application/json")
+
+
+def refusal(code: int, reason: str, headers: Mapping[str, str] | None = None) -> Response:
+    return answer({"error": redact(reason)}, code, headers)
+
+
+def _redacted(value: Any) -> Any:
+    if isinstance(value, str):
+        return redact(value)
+    if isinstance(value, Mapping):
+        return {key: _redacted(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_redacted(item) for item in value]
+    return value
+
+
+def of_problems(problems: list[Problem]) -> list[dict[str, Any]]:
+    return [problem._asdict() for problem in problems]
+
+
+def of_subscriber(status: Status, timing: Timing, *, private: bool) -> dict[str, Any]:
+    """An error's text can quote a message, so only a `private` document has any."""
+
+    def text(error: str | None) -> str | None:
+        return error[:_MOST_ERROR_CHARACTERS] if error and private else None
+
+    return {
+        **{key: getattr(status, key) for key in (*_PUBLIC, *_PUBLIC_GAUGES)},
+        "calls": sum(timing.calls),
+        "call_seconds": timing.seconds,
+        "responses": [
+            {"verb": verb, "code": code, "count": count}
+            for (verb, code), count in sorted(status.responses.items())
+        ],
+        "size_groups": status.details.get("size_groups", []),
+        "details": _redacted(status.details) if private else None,
+        "failure": text(status.failure),
+        "errors": [{"at": at, "text": text(error)} for at, error in status.errors],
+    }
+
+
+def of_dead_letter(letter: DeadLetter) -> dict[str, Any]:
+    # Masked before it is cut or encoded, either of which would hide a password from `redact`.
+    head = letter.body[: 8 * MOST_BODY_CHARACTERS].decode(errors="surrogateescape")
+    body = redact(head)[:MOST_BODY_CHARACTERS].encode(errors="surrogateescape")
+    sizes = {"size": len(letter.body), "truncated": len(head) > MOST_BODY_CHARACTERS}
+    return {**_redacted(replace(letter, body=body).as_json()), **sizes}

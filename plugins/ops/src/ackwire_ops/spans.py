@@ -1,0 +1,165 @@
+"""Spans for handler calls and publishes, named by OpenTelemetry's messaging conventions."""
+
+import os
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from opentelemetry import trace
+from opentelemetry.context import Context
+from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
+from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import BatchSpanProcessor
+from opentelemetry.trace import Link, SpanKind, StatusCode
+from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+from ackwire import App, Message, Outgoing, Subscriber
+from ackwire.errors import describe
+from ackwire_ops.settings import Tracing
+from ackwire_ops.timing import Call
+
+_W3C = TraceContextTextMapPropagator()
+_TRACE_HEADERS = frozenset(_W3C.fields)
+_MOST_LINKS = 128
+_MOST_ERROR_CHARACTERS = 1000
+_FLUSH_MILLISECONDS = 3000
+_EXPORT_SECONDS = 3.0
+"""A collector that is down must not hold up a stop for long."""
+
+
+class Spans:
+    _app: App
+    _tracer: trace.Tracer
+
+    def __init__(self, settings: Tracing) -> None:
+        self._settings = settings
+        self._own: TracerProvider | None = None
+        self._systems: dict[str, str] = {}
+
+    def on_app_start(self, app: App) -> None:
+        self._app = app
+        unset = isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+        if unset or self._settings.endpoint:
+            self._own = _exporting_provider(self._settings)
+            if unset:
+                trace.set_tracer_provider(self._own)  # For the handler's own spans.
+        self._tracer = trace.get_tracer("ackwire", tracer_provider=self._own)
+
+    def on_app_stop(self) -> None:
+        if self._own:
+            self._own.force_flush(_FLUSH_MILLISECONDS)
+
+    def wrap_call(self, subscriber: Subscriber) -> Callable[[Call], Call]:
+        plan = self._app.config.plans[subscriber.name]
+        self._systems[subscriber.name] = _system((plan.forward or plan).broker.name)
+        # The configured source: a concrete topic could give every span a name of its own.
+        name = f"process {','.join(plan.subscription.sources)}"
+        shared = _operation("process", _system(plan.broker.name))
+        shared |= {"messaging.consumer.group.name": subscriber.group}
+
+        @contextmanager
+        def processing(subject: Message | Sequence[Message]) -> Iterator[None]:
+            parent, links, attributes = _about(subject)
+            span = self._tracer.start_span(
+                name, parent, SpanKind.CONSUMER, shared | attributes, links
+            )
+            # The library's own record of an exception would not mask passwords.
+            with trace.use_span(
+                span, end_on_exit=True, record_exception=False, set_status_on_exception=False
+            ):
+                try:
+                    yield
+                except Exception as error:
+                    span.set_attribute("error.type", type(error).__qualname__)
+                    span.set_status(StatusCode.ERROR, describe(error)[:_MOST_ERROR_CHARACTERS])
+                    raise
+
+        def wrap(call: Call) -> Call:
+            def traced(subject: Any) -> Any:
+                with processing(subject):
+                    return call(subject)
+
+            async def traced_async(subject: Any) -> Any:
+                with processing(subject):
+                    return await call(subject)
+
+            return traced_async if subscriber.is_async else traced
+
+        return wrap
+
+    def before_publish(self, outgoing: Outgoing, subscriber: Subscriber) -> None:
+        # A copy stays in its original's trace, since the batch's span is in none of theirs.
+        given = _context(outgoing.headers)
+        in_call = trace.get_current_span().get_span_context().is_valid
+        parent = given if _links([given]) and (outgoing.origin or not in_call) else None
+        attributes = _operation("create", self._systems[subscriber.name])
+        attributes["messaging.destination.name"] = outgoing.destination
+        span = self._tracer.start_span(
+            f"create {outgoing.destination}",
+            parent,
+            SpanKind.PRODUCER,
+            attributes,
+            _links([None]) if parent else None,
+        )
+        span.end()
+        carrier: dict[str, str] = {}
+        _W3C.inject(carrier, trace.set_span_in_context(span))
+        if carrier:
+            others = [item for item in outgoing.headers if item[0].lower() not in _TRACE_HEADERS]
+            outgoing.headers = [*others, *carrier.items()]
+
+
+def _exporting_provider(settings: Tracing) -> TracerProvider:
+    endpoint = settings.endpoint and str(settings.endpoint).rstrip("/").removesuffix("/v1/traces")
+    exporter = OTLPSpanExporter(
+        f"{endpoint}/v1/traces" if endpoint else None, timeout=_EXPORT_SECONDS
+    )
+    service = settings.service_name or os.environ.get("OTEL_SERVICE_NAME") or "ackwire"
+    provider = TracerProvider(resource=Resource.create({"service.name": service}))
+    provider.add_span_processor(BatchSpanProcessor(exporter))
+    return provider
+
+
+def _system(broker: str) -> str:
+    return broker.split()[0].lower()
+
+
+def _operation(kind: str, system: str) -> dict[str, Any]:
+    return {
+        "messaging.system": system,
+        "messaging.operation.name": kind,
+        "messaging.operation.type": kind,
+    }
+
+
+def _about(subject: Message | Sequence[Message]) -> tuple[Context, list[Link], dict[str, Any]]:
+    """The parent, the links and the attributes. A batch has many senders, and so no parent."""
+    if isinstance(subject, Message):
+        attributes = {
+            "messaging.destination.name": subject.source,
+            "messaging.message.body.size": len(subject.body),
+            **({"messaging.message.id": subject.id} if subject.id else {}),
+        }
+        return _context(subject.headers.items()), [], attributes
+    links = _links(_context(message.headers.items()) for message in subject[:_MOST_LINKS])
+    attributes = {"messaging.batch.message_count": len(subject)}
+    if len(sources := {message.source for message in subject}) == 1:
+        attributes["messaging.destination.name"] = sources.pop()
+    return Context(), links, attributes
+
+
+def _context(headers: Iterable[tuple[str, Any]]) -> Context:
+    """The sender's. It is empty if the header is missing or malformed."""
+    carrier = {
+        name.lower(): value.decode("latin-1") if isinstance(value, bytes) else str(value)
+        for name, value in headers
+        if name.lower() in _TRACE_HEADERS
+    }
+    return _W3C.extract(carrier, Context())
+
+
+def _links(contexts: Iterable[Context | None]) -> list[Link]:
+    """To the span of each context that has one. None stands for the current context."""
+    spans = (trace.get_current_span(context).get_span_context() for context in contexts)
+    return [Link(span) for span in spans if span.is_valid]
