@@ -120,7 +120,7 @@ class KafkaConsumer(Consumer):
         if self._rebalanced:
             self._rebalanced = False
             messages = [message for message in messages if message.stream.live]
-        self.expecting = bool(self._behind)
+        self.expecting = bool(room and self._behind)
         # A browser takes a quiet second for the end, so it must first hear from every partition.
         unheard = self._subscription.browsing and len(self._positions) < len(self._streams)
         self.ready = not unheard and time.monotonic() >= self._joined_at

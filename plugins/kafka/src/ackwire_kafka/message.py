@@ -1,5 +1,6 @@
 """A Kafka record as a message."""
 
+import gc
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -44,4 +45,16 @@ class KafkaMessage(Message):
         }
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
-        return self.raw.headers() or ()
+        try:
+            return self.raw.headers() or ()
+        except (SystemError, UnicodeDecodeError):
+            self.raw.set_headers(items := [_mended(pair) for pair in self.raw.headers()])
+            return items
+
+
+def _mended(pair: tuple[str, Any]) -> tuple[str, Any]:
+    """For a name that is not UTF-8, confluent-kafka fails once, and keeps a pair with a hole in it.
+
+    Reading the hole crashes the interpreter. The collector's view of the pair leaves it out.
+    """
+    return pair if len(gc.get_referents(pair)) == 2 else ("\N{REPLACEMENT CHARACTER}", pair[1])

@@ -7,9 +7,8 @@ from confluent_kafka import TopicPartition
 Partition = tuple[str, int]
 
 _TOPIC = re.compile(r"(?!\.\.?\Z)[A-Za-z0-9._-]{1,249}")
-# Lookarounds, flags, named groups and POSIX classes mean different things to Python's engine, to
-# librdkafka's and to the broker's, and all three must agree on what a pattern matches.
-_UNPORTABLE = re.compile(r"\(\?(?!:)|\[:\w+:\]")
+# Python's engine, librdkafka's (POSIX, where \d is a plain d) and the broker's must all agree.
+_UNPORTABLE = re.compile(r"\(\?|\\[A-Za-z0-9]|\[:\w+:\]")
 
 
 def partition_of(entry: TopicPartition) -> Partition:
@@ -32,9 +31,9 @@ def topic_fault(name: str) -> str | None:
 
 def pattern_fault(pattern: str) -> str | None:
     if unportable := _UNPORTABLE.search(pattern):
-        return f"the pattern {pattern!r} cannot use {unportable[0]!r}"
+        return f"the pattern {pattern} cannot use {unportable[0]}; use plain groups, and classes like [0-9]"
     try:
         re.compile(pattern)
     except re.error as error:
-        return f"{pattern!r} is not a regular expression: {error}"
+        return f"{pattern} is not a regular expression: {error}"
     return None

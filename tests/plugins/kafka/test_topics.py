@@ -1,0 +1,116 @@
+"""Several topics, patterns, and topics that come and go."""
+
+import socket
+import struct
+import time
+
+from ackwire import Outgoing
+from ackwire.testing.conformance import Probe
+from tests.rigs.server import HOST
+
+QUICK_REFRESH = {"config": {"topic.metadata.refresh.interval.ms": 300}}
+
+
+def test_a_message_tells_where_it_lies(rig):
+    rig.add_partitions(2)
+    began = time.time()
+    rig.send([Outgoing(rig.source, b"a", key=b"\xff"), Outgoing(rig.source, None, key="k")], 1)
+    with Probe(rig) as probe:
+        probe.until_ended(2)
+    assert [(one.key, one.is_null) for one in probe.calls] == [(b"\xff", False), ("k", True)]
+    last, meta = probe.calls[1], dict(probe.calls[1].meta)
+    assert (last.id, last.partition) == (f"{rig.source}/1/1", (rig.source, 1))
+    assert int(began * 1000) <= meta.pop("timestamp") <= time.time() * 1000
+    assert meta == {"topic": rig.source, "partition": 1, "offset": 1}
+
+
+def test_topics_and_patterns_are_read_together_and_new_matches_are_found(rig):
+    early, late, other = (rig.destination(word) for word in ("eu.1", "eu.2", "us.1"))
+    for topic in (early, other):
+        rig.create(topic)
+    rig.send([Outgoing(topic, topic) for topic in (rig.source, early, other)])
+    source = [rig.source, rf"^{rig.group}-eu\.[0-9]+$"]
+    with Probe(rig, source=source, options=QUICK_REFRESH) as probe:
+        probe.until_ended(2)
+        rig.create(late)
+        rig.send([Outgoing(late, late)])
+        probe.until_ended(3)
+    assert sorted((one.source, one.text()) for one in probe.calls) == [
+        (topic, topic) for topic in (early, late, rig.source)
+    ]
+    assert [rig.committed(topic)[0] for topic in (rig.source, early, late, other)] == [1, 1, 1, 0]
+
+
+def test_a_pattern_without_a_match_is_reported_and_waits(rig):
+    topic = rig.destination("later")
+    with Probe(rig, source=f"^{topic}$", options=QUICK_REFRESH) as probe:
+        assert "no Kafka topic matches" in str(probe.until(lambda: probe.errors, "on_error")[0])
+        probe.until_connected()
+        rig.create(topic)
+        rig.send([Outgoing(topic, b"a")])
+        probe.until_ended(1)
+
+
+def test_a_missing_topic_is_reported_until_it_exists(rig):
+    topic = rig.destination("later")
+    with Probe(rig, source=topic) as probe:
+        error = probe.until(lambda: probe.errors, "on_error")[0]
+        assert (str(error), probe.status.connected) == (
+            f"the Kafka topic {topic} does not exist",
+            False,
+        )
+        rig.create(topic)
+        rig.send([Outgoing(topic, b"a")])
+        probe.until_ended(1)
+
+
+def test_a_topic_that_is_replaced_under_us_is_read_from_its_start(rig):
+    new = [b"new%d" % number for number in range(5)]
+    with Probe(rig, b"old0", b"old1") as probe:
+        probe.until(lambda: rig.committed() == {0: 2}, "the old topic to be read")
+        rig.delete_source()
+        rig.create(rig.source)
+        rig.publish(*new)
+        probe.until(lambda: probe.bodies[-5:] == new, "the whole new topic")
+    assert "was deleted" in str(probe.errors[0])
+    assert rig.committed() == {0: 5}
+
+
+def crc32c(data):
+    crc = 0xFFFFFFFF
+    for byte in data:
+        crc ^= byte
+        for _ in range(8):
+            crc = (crc >> 1) ^ (0x82F63B78 * (crc & 1))
+    return crc ^ 0xFFFFFFFF
+
+
+def produce_by_hand(rig, body, headers):
+    """One short record without a key. No Python client sends a header name that is not UTF-8."""
+
+    def sized(data):
+        return bytes([2 * len(data)]) + data
+
+    fields = b"".join(sized(name) + sized(value) for name, value in headers)
+    record = sized(b"\0\0\0\1" + sized(body) + bytes([2 * len(headers)]) + fields)
+    now = int(time.time() * 1000)
+    summed = struct.pack(">hiqqqhii", 0, 0, now, now, -1, -1, -1, 1) + record
+    batch = struct.pack(">qiibI", 0, len(summed) + 9, -1, 2, crc32c(summed)) + summed
+    request = struct.pack(">hhihhhiih", 0, 3, 1, -1, -1, -1, 30_000, 1, len(rig.source))
+    request += rig.source.encode() + struct.pack(">iii", 1, 0, len(batch)) + batch
+    with socket.create_connection((HOST, rig.server.port)) as connection:
+        connection.sendall(struct.pack(">i", len(request)) + request)
+        connection.recv(4096)
+
+
+def test_a_header_name_that_is_not_utf8_costs_only_that_name(rig):
+    produce_by_hand(rig, b"a", [(b"\xff", b"1"), (b"good", b"2"), (b"\xfe", b"3")])
+    mended = [("\ufffd", b"1"), ("good", b"2"), ("\ufffd", b"3")]
+
+    def act(message):
+        raise ValueError(message.headers["good"])
+
+    with Probe(rig, act=act, retry={"attempts": 1}) as probe:
+        [letter] = probe.until(rig.dead_letters, "the dead letter")
+    assert str(probe.errors[0]) == "2"
+    assert letter.headers[:3] == list(probe.calls[0].header_items()) == mended
