@@ -6,6 +6,7 @@ import tracemalloc
 
 import pytest
 
+from ackwire import Outgoing
 from ackwire.testing import wait_until
 from tests.rigs.mqtt import Mqtt3, Mqtt5, StockMosquitto
 
@@ -17,6 +18,15 @@ class Stock5(Mqtt5):
 class Stock3(Mqtt3):
     server_type = StockMosquitto
     options = {"version": 3}
+
+
+class Qos0Mosquitto(StockMosquitto):
+    def settings(self):
+        return ["max_qos 0"]
+
+
+class Qos0Only(Mqtt5):
+    server_type = Qos0Mosquitto
 
 
 def numbers(count):
@@ -86,3 +96,17 @@ def test_qos_0_messages_without_room_are_handled_before_the_end(rig, serve, endi
             seen.app.stop()
         go.set()
     assert seen.bodies == numbers(200)
+
+
+def test_a_broker_that_grants_only_qos_0_is_not_trusted_by_default(open_rig, serve):
+    with serve(open_rig(Qos0Only), connects=False) as seen:
+        assert seen.app.wait(30)
+    assert "grants only QoS 0" in str(seen.errors[0])
+
+
+def test_a_backlog_with_more_messages_than_packet_ids_arrives_once(rig, serve, publisher):
+    publisher(rig).publish_many(Outgoing(rig.source, body) for body in numbers(70_000))
+    with serve(rig) as seen:
+        wait_until(lambda: len(seen.messages) >= 70_000)
+    assert seen.bodies == numbers(70_000)
+    assert rig.held() == 0

@@ -47,6 +47,15 @@ def test_wildcards_and_lists_give_the_concrete_topic(rig, serve):
     assert [message.source for message in seen.messages] == topics
 
 
+def test_overlapping_sources_deliver_a_message_once(rig, serve):
+    rig.delete_source()
+    with serve(rig, source=[rig.destination("+/b"), rig.destination("a/+")]) as seen:
+        rig.send([Outgoing(rig.destination("a/b"), b"both")] * 2)
+        catch_up(rig, seen, rig.destination("a/c"))
+    assert seen.bodies == [b"both", b"both", b"mark"]
+    assert rig.held() == 0
+
+
 def test_replicas_split_a_shared_subscription(rig, serve):
     def replica(name):
         return serve(rig, options={"share": True, "client_id": f"{rig.group}-{name}"})
@@ -108,8 +117,10 @@ def test_a_retained_message_is_handled_once_over_reconnects_and_restarts(rig, se
         rig.proxy.drop()
         wait_until(lambda: second.status.reconnects and second.status.connected)
         catch_up(rig, second)
-    assert first.bodies == [b"state", b"mark"]
-    assert first.messages[0].meta["retain"]
+    # Only older versions of Mosquitto send retained messages to a shared subscription.
+    if not share:
+        assert first.bodies == [b"state", b"mark"]
+        assert first.messages[0].meta["retain"]
     assert second.bodies == [b"mark"]
     assert rig.held() == 0
 

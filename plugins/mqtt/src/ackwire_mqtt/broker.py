@@ -23,8 +23,8 @@ from ackwire_mqtt.connection import connect
 from ackwire_mqtt.consumer import MqttConsumer
 from ackwire_mqtt.options import MqttOptions
 from ackwire_mqtt.producer import MqttProducer
-from ackwire_mqtt.session import Filters, Session
-from ackwire_mqtt.topics import SHARE, check_filter, check_string
+from ackwire_mqtt.session import Session
+from ackwire_mqtt.topics import SHARE, Filters, check_filter, check_string
 
 
 class MqttBroker(Broker[MqttOptions]):
@@ -95,13 +95,18 @@ class MqttBroker(Broker[MqttOptions]):
         return destination in Filters([source])
 
     def consumer(self, subscription: Subscription, link: Link) -> Consumer:
-        client_id, filters = self._client_id(subscription), self._filters(subscription)
-        session = self._sessions.setdefault(
-            subscription, Session(str(self._addresses), client_id, filters, subscription.state_dir)
-        )
+        client_id = self._client_id(subscription)
+        if subscription not in self._sessions:
+            self._sessions[subscription] = Session(
+                str(self._addresses),
+                client_id,
+                subscription.group,
+                self._filters(subscription),
+                subscription.state_dir if self.options.tracks_retained else None,
+            )
         connection = connect(self.url, self._addresses, self.options, client_id, lasting=True)
         try:
-            return MqttConsumer(connection, self.options, session, subscription.group, link)
+            return MqttConsumer(connection, self.options, self._sessions[subscription], link)
         except BaseException:
             connection.close()
             raise

@@ -1,4 +1,3 @@
-# mypy: allow-untyped-calls
 """A subscription on a persistent session.
 
 Memory is bounded by not reading the socket, never by the broker's window: some brokers overshoot
@@ -8,39 +7,27 @@ a window, and all drop what does not fit behind a small one.
 import contextlib
 import time
 from collections.abc import Sequence
-from functools import lru_cache
-from itertools import islice
-from typing import Any, Final
+from typing import Final
 
-from paho.mqtt.client import Client
-from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
-from paho.mqtt.reasoncodes import ReasonCode
-from paho.mqtt.subscribeoptions import SubscribeOptions
-
-from ackwire import Permanent
-from ackwire.broker import Acks, BrokerError, BrokerRefused, Consumer, Link, Message
+from ackwire.broker import Acks, BrokerError, Consumer, Link, Message
 from ackwire_mqtt.backlog import Packet
 from ackwire_mqtt.connection import Connection
 from ackwire_mqtt.message import DUP, QOS, RETAIN, MqttMessage
 from ackwire_mqtt.options import MOST_IN_FLIGHT, MqttOptions
-from ackwire_mqtt.properties import SUBSCRIPTION_ID
-from ackwire_mqtt.session import Filters, Session
-from ackwire_mqtt.topics import LONGEST, SHARE, filters_matching, unshared
-from ackwire_mqtt.wire import PUBACK, PUBREC, read_length, write_length
+from ackwire_mqtt.session import Session
+from ackwire_mqtt.subscriptions import Subscriptions
+from ackwire_mqtt.wire import PUBACK, PUBREC, read_length
 
 # By a packet's QoS bits: how its answer starts. After a PUBREC, paho finishes the exchange.
 _ANSWERS: Final = {2: bytes([PUBACK, 2]), 4: bytes([PUBREC, 2])}
-_RETAIN_HANDLING: Final = {"always": 0, "once": 1, "never": 2}
 _BLOCKED_WRITE_SECONDS: Final = 0.005
 _STOP_SECONDS: Final = 2.0
 _QUIET_SECONDS: Final = 0.5
-_SWEEP_BYTES: Final = 2**17
 
 
 class MqttConsumer(Consumer):
     def __init__(
-        self, connection: Connection, options: MqttOptions, session: Session, group: str, link: Link
+        self, connection: Connection, options: MqttOptions, session: Session, link: Link
     ) -> None:
         self._connection = connection
         self._backlog = connection.backlog
@@ -50,23 +37,16 @@ class MqttConsumer(Consumer):
         self._acked = link.open_stream(Acks.IN_ORDER, window=options.in_flight)
         self._loose = link.open_stream(Acks.NONE)
         self._unacked = 0
-        self._active_at = time.monotonic()
-        self._subscribed = False
         self._failure: BrokerError | None = None
-
-        self._mark = b""
-        self._wanted = lru_cache(4096)(self._matches_a_source)
-        self._sources = Filters(session.filters)
-        self._swept: set[bytes] = set()
-        self._connected_at = time.monotonic()
-        self._prefixes = {"", f"{SHARE}{group}/"}
-        self._prefixes |= {name.removesuffix(unshared(name)) for name in session.filters}
-
-        self._recording = options.version == 3 and options.retained == "once"
-        if self._recording and not connection.resumed:
-            session.served = []
-        self._served = Filters(session.served if self._recording else ())
-        self._subscribe()
+        self._recording = options.tracks_retained
+        if not connection.resumed:
+            session.record([])
+        self._subscriptions = asked = Subscriptions(connection, options, session, link)
+        asked.subscribe()
+        # The answers come behind a resumed session's backlog. If that is long, `poll` gets them.
+        connection.expect(lambda: not asked.unanswered or self._backlog.full, options.timeout)
+        if asked.refusal:
+            raise asked.refusal
         if session.seen and not connection.resumed and options.session_expiry != 0:
             lost = f"the broker has lost the session {session.client_id!r} and all that it held"
             link.report(BrokerError(lost))
@@ -78,13 +58,13 @@ class MqttConsumer(Consumer):
                 self._exchange(room, timeout)
             except BrokerError as error:
                 self._failure = error
-        if self._failure:
+        if failure := self._subscriptions.refusal or self._failure:
             if last := self._empty_the_backlog():
                 return self._messages(last)
-            raise self._failure
+            raise failure
         if room and self._backlog:
             return self._messages(self._backlog.take(room))
-        if self._recording and time.monotonic() - self._active_at > _QUIET_SECONDS:
+        if self._recording and time.monotonic() - self._connection.wire.heard_at > _QUIET_SECONDS:
             self._record_if_drained()
         return []
 
@@ -92,9 +72,7 @@ class MqttConsumer(Consumer):
         answers = [_ANSWERS[message.raw[0] & QOS] + message.raw[2] for message in messages]
         self._connection.wire.unsent += b"".join(answers)
         self._unacked -= len(messages)
-        self._active_at = time.monotonic()
-        # In a new session, live messages come behind all the retained ones.
-        if self._recording and not (self._connection.resumed or messages[-1].raw[0] & RETAIN):
+        if self._recording and self._is_past_the_retained(messages[-1]):
             self._record()
 
     def confirm(self, messages: Sequence[Message], timeout: float) -> None:
@@ -147,46 +125,9 @@ class MqttConsumer(Consumer):
             loose += self._sift(self._backlog.take(MOST_IN_FLIGHT))
         return loose
 
-    def _subscribe(self) -> None:
-        """A resumed session subscribes too: its filters may not be today's."""
-        connection, options, session = self._connection, self._options, self._session
-        client = connection.client
-        client.on_subscribe = self._on_subscribe
-        if options.version == 3:
-            client.subscribe([(name, int(options.qos)) for name in session.filters])
-        else:
-            properties = Properties(PacketTypes.SUBSCRIBE)
-            if getattr(connection.limits, "SubscriptionIdentifierAvailable", True):
-                properties.SubscriptionIdentifier = session.subscription_id
-                self._mark = bytes([SUBSCRIPTION_ID]) + write_length(session.subscription_id)
-            how = SubscribeOptions(options.qos, retainHandling=_RETAIN_HANDLING[options.retained])
-            client.subscribe([(name, how) for name in session.filters], properties=properties)
-        if connection.resumed:
-            # Left from before sharing began, these would bring each replica every message.
-            self._unsubscribe([unshared(name) for name in session.filters])
-        # The answer comes behind a resumed session's backlog. If that is long, `poll` gets it.
-        connection.expect(lambda: self._subscribed or self._backlog.full, options.timeout)
-        if self._failure:
-            raise self._failure
-
-    def _on_subscribe(
-        self, _: Client, __: Any, ___: int, codes: list[ReasonCode], ____: Any
-    ) -> None:
-        self._subscribed = True
-        self._active_at = time.monotonic()
-        for name, code in zip(self._session.filters, codes, strict=False):
-            if code.is_failure:
-                reason = code if self._options.version == 5 else "3.1.1 gives no reason"
-                self._failure = BrokerRefused(f"the subscription to {name!r} was refused: {reason}")
-            elif code.value == 0 and self._options.qos:
-                self._failure = BrokerRefused(
-                    f"the broker grants only QoS 0 for {name!r}, at which messages can be lost; "
-                    "set options.qos = 0 to accept that"
-                )
-
     def _messages(self, packets: list[Packet]) -> list[Message]:
         messages: list[Message] = []
-        acked, loose, mark, resumed = self._acked, self._loose, self._mark, self._connection.resumed
+        acked, loose, screen = self._acked, self._loose, self._subscriptions.screen
         version_5 = self._options.version == 5
         properties = b""
         for flags, data in packets:
@@ -207,48 +148,18 @@ class MqttConsumer(Consumer):
             raw = (flags, topic, packet_id, properties)
             message = MqttMessage(data[at:], raw, stream, flags & DUP != 0)
             messages.append(message)
-            if resumed and not (mark in properties if mark else self._wanted(topic)):
-                self._from_an_earlier_run(message)
-            elif flags & RETAIN and not version_5 and self._is_repeat(message):
-                self._link.dismiss(message)
+            screen(message)
         return messages
 
-    # Sources that changed between runs.
-
-    def _matches_a_source(self, topic: bytes) -> bool:
-        return topic.decode(errors="replace") in self._sources
-
-    def _from_an_earlier_run(self, message: MqttMessage) -> None:
-        """MQTT cannot list a session's filters, so unsubscribe all that could have brought it."""
-        topic = message.raw[1]
-        if topic not in self._swept and self._may_sweep():
-            self._swept.add(topic)
-            names = islice(filters_matching(message.source), _SWEEP_BYTES // (len(topic) + 100))
-            self._unsubscribe([prefix + name for name in names for prefix in self._prefixes])
-        if not self._wanted(topic):
-            reason = f"the session held this from {message.source!r}, which no source matches now"
-            self._link.dismiss(message, Permanent(reason))
-
-    def _may_sweep(self) -> bool:
-        """A backlog may have any number of topics. A filter that is missed shows itself again."""
-        return len(self._swept) < min(100 + 10 * (time.monotonic() - self._connected_at), 10_000)
-
-    def _unsubscribe(self, names: list[str]) -> None:
-        for name in names:
-            if name not in self._session.filters and len(name.encode()) <= LONGEST:
-                self._connection.client.unsubscribe(name)
-
-    # Retained messages on 3.1.1, which sends them again for each SUBSCRIBE.
-
-    def _is_repeat(self, message: Message) -> bool:
-        if self._options.retained == "never":
-            return True
-        return not message.redelivered and message.source in self._served
+    def _is_past_the_retained(self, message: Message) -> bool:
+        """A new session has no backlog, so its live messages come behind the retained ones."""
+        return not (self._connection.resumed or message.raw[0] & RETAIN)
 
     def _record_if_drained(self) -> None:
-        if self._subscribed and not self._unacked and not self._backlog:
+        if not (self._subscriptions.unanswered or self._unacked or self._backlog):
             self._record()
 
     def _record(self) -> None:
+        """Note that every retained message has been handled."""
         self._recording = False
-        self._session.served = self._session.filters
+        self._session.record(self._session.filters)

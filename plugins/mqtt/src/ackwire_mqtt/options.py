@@ -38,5 +38,9 @@ class MqttOptions(NetworkOptions):
         return self
 
     @property
+    def tracks_retained(self) -> bool:
+        return self.version == 3 and self.retained == "once"
+
+    @property
     def in_flight(self) -> int:
         return self.window or (MOST_IN_FLIGHT if self.version == 5 else 20)

@@ -1,8 +1,11 @@
+# mypy: allow-untyped-calls
 """What MQTT allows in strings, topics and filters."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from itertools import combinations
+
+from paho.mqtt.matcher import MQTTMatcher
 
 SHARE = "$share/"
 LONGEST = 65535
@@ -13,6 +16,18 @@ _FORBIDDEN = re.compile(
     + "]"
 )
 _MOST_LEVELS = 200
+
+
+class Filters:
+    """Some sources, to match topics against."""
+
+    def __init__(self, sources: Sequence[str]) -> None:
+        self._matcher = MQTTMatcher()
+        for source in sources:
+            self._matcher[unshared(source)] = True
+
+    def __contains__(self, topic: str) -> bool:
+        return any(self._matcher.iter_match(topic))
 
 
 def check_string(text: str, what: str) -> None:
