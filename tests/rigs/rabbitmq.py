@@ -102,6 +102,12 @@ class RabbitServer(Server):
         with self.channel():
             return True
 
+    def client_tls(self):
+        """The `tls` options that the TLS listeners accept."""
+        ours = self.certificates
+        files = {"ca_file": ours.ca, "cert_file": ours.client_cert, "key_file": ours.client_key}
+        return {name: str(path) for name, path in files.items()}
+
     def control(self, *arguments):
         """Run `rabbitmqctl`. It takes a second or two."""
         command = [_program("rabbitmqctl"), "--quiet", *arguments]

@@ -30,22 +30,22 @@ class RabbitBroker(Broker[RabbitOptions]):
     options_model = RabbitOptions
     verbs = VERBS
     rejects = True
-    for_target = False
 
     def __init__(self, url: Url, options: RabbitOptions, folder: Path) -> None:
         super().__init__(url, options, folder)
+        self.shares_work = not options.exclusive
         if url.query:
             raise ConfigError("a RabbitMQ URL takes no query; such settings go in options")
         if options.tls and url.scheme != "amqps":
             raise ConfigError("options.tls needs a URL that starts with amqps://")
-        _check_length("virtual host", url.path)
+        _check_name("virtual host", url.path)
 
     def check(self, subscription: Subscription) -> None:
-        _check_length("queue", subscription.sources[0])
+        _check_name("queue", subscription.sources[0])
 
     def dead_letter_destination(self, group: str, given: str | None) -> str:
         destination = super().dead_letter_destination(group, given)
-        _check_length("dead-letter queue", destination)
+        _check_name("dead-letter queue", destination)
         return destination
 
     def derive(self, purpose: Purpose) -> "RabbitBroker":
@@ -67,6 +67,8 @@ class RabbitBroker(Broker[RabbitOptions]):
             return RabbitProducer(session, self.options)
 
 
-def _check_length(what: str, name: str) -> None:
+def _check_name(what: str, name: str) -> None:
     if len(name.encode()) > LONGEST_NAME_BYTES:
         raise ConfigError(f"the name of a {what} must fit in {LONGEST_NAME_BYTES} bytes")
+    if "\n" in name or "\r" in name:
+        raise ConfigError(f"the name of a {what} cannot hold a line end")

@@ -30,7 +30,7 @@ _MOST_PREFETCH = 65535
 _PAUSED_AFTER_SECONDS = 0.5
 # Closing returns messages to their places, while a quorum queue puts a refused one last. So a
 # stopping consumer gives the close this long to come.
-_RELEASE_AFTER_SECONDS = 0.5
+_RELEASE_AFTER_SECONDS = 1.0
 # The server drops a connection on which one write is stuck for 30 seconds.
 _LONGEST_UNREAD_SECONDS = 10.0
 
@@ -50,8 +50,8 @@ class RabbitConsumer(Consumer):
         self._unsettled = 0
         self._pressed = False
         """Whether the last fetch brought us near the prefetch limit."""
-        self._released: list[int] = []
-        """Tags that go back to the queue once `_release_at` has come."""
+        self._released: list[Any] = []
+        """Deliveries that go back to the queue once `_release_at` has come."""
         self._release_at: float | None = None
         self._no_room_since = math.inf
         self._paused = False
@@ -97,11 +97,10 @@ class RabbitConsumer(Consumer):
 
     def apply(self, action: Action, messages: Sequence[Message]) -> None:
         self._settling(messages)
-        tags = [message.raw[0].delivery_tag for message in messages]
         if action.effect is Effect.RELEASE and self._release_at is not None:
-            self._released += tags
+            self._released += [message.raw[0] for message in messages]
             return
-        for tag in tags:
+        for tag in (message.raw[0].delivery_tag for message in messages):
             if action.effect is Effect.RELEASE:
                 self._channel.basic_nack(tag)
             else:
@@ -117,6 +116,8 @@ class RabbitConsumer(Consumer):
         self._check()
         if not answered:
             raise BrokerError(f"RabbitMQ did not confirm the acks within {timeout:g} s")
+        if self._release_at is not None and self._last_tag and not messages:
+            self._feed.run_dry(self._released)
 
     def stop(self) -> list[Message]:
         self._release_at = monotonic() + _RELEASE_AFTER_SECONDS
@@ -191,7 +192,7 @@ class RabbitConsumer(Consumer):
         if (left := release_at - monotonic()) > 0:
             return min(timeout, left)
         self._feed.cancel()
-        for tag in sorted(self._released):
+        for tag in sorted(deliver.delivery_tag for deliver in self._released):
             self._channel.basic_nack(tag)
         self._released.clear()
         return timeout
@@ -227,7 +228,7 @@ class RabbitConsumer(Consumer):
             raw = (deliver, properties)
             self._arrived.append(RabbitMessage(body, raw, self._stream, deliver.redelivered))
         else:
-            self._released.append(deliver.delivery_tag)
+            self._released.append(deliver)
 
     def _on_cancel(self, _frame: object) -> None:
         self._cancelled = True

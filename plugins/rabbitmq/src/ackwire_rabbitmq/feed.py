@@ -10,7 +10,7 @@ RabbitMQ fixes the limit when a consumer starts, so changing it means replacing 
   new one has been given a message beside it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
 
@@ -20,6 +20,7 @@ from ackwire_rabbitmq.options import RabbitOptions
 from ackwire_rabbitmq.session import Session
 
 _TRIAL_SECONDS = 0.25
+_DRYING_SECONDS = 2.0
 _REST_SECONDS = 0.1
 _REST_AFTER_FAILED_TRIAL_SECONDS = 10.0
 
@@ -52,11 +53,11 @@ class Feed:
             return
         session, channel = self._session, self._channel
         self._rest_until = monotonic() + _REST_SECONDS
-        queue = self.look()
-        if not (idle or queue.message_count):
+        if not (idle or self.look().message_count):
             return
         new = self._consume(prefetch)
-        if not (idle or self._shared or queue.consumer_count == 1):
+        # Two are our own. A quorum queue does not count consumers that wait for their turn.
+        if not (idle or self._shared or self.look().consumer_count == 2):
             self._shared = session.within(_TRIAL_SECONDS, lambda: served(new))
             if not self._shared:
                 self._rest_until = monotonic() + _REST_AFTER_FAILED_TRIAL_SECONDS
@@ -64,6 +65,16 @@ class Feed:
                 return
         self.cancel()
         self._tag, self.prefetch = new, prefetch
+
+    def run_dry(self, unsettled: Sequence[Any]) -> None:
+        """Before closing, let all arrive that the last acks made room for. `unsettled` grows."""
+
+        def full() -> bool:
+            return sum(deliver.consumer_tag == self._tag for deliver in unsettled) >= self.prefetch
+
+        deadline = monotonic() + _DRYING_SECONDS
+        while self._tag and not full() and monotonic() < deadline and self.look().message_count:
+            self._session.within(_REST_SECONDS, full)
 
     def look(self) -> Any:
         """The queue's `message_count` and `consumer_count`."""

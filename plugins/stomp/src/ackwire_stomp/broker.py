@@ -50,7 +50,6 @@ class StompBroker(Broker[StompOptions]):
         Mode("client", Settler.MANUAL, "the handler; a verb covers earlier unanswered ones too"),
     )
     rejects = True
-    for_target = False
 
     def __init__(self, url: Url, options: StompOptions, folder: Path) -> None:
         super().__init__(url, options, folder)
@@ -71,6 +70,7 @@ class StompBroker(Broker[StompOptions]):
         if "\0" in subscription.sources[0] + subscription.group:
             raise ConfigError("a STOMP source or group cannot hold a NUL")
         self.fans_out = queue_name(subscription.sources[0]) is None
+        self.shares_work = not self.fans_out or "x-queue-name" in self.options.subscribe_headers
 
     def dead_letter_destination(self, group: str, given: str | None) -> str:
         if given and not queue_name(given):

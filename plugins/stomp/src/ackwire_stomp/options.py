@@ -30,7 +30,7 @@ class StompOptions(NetworkOptions):
     subscribe_headers: Annotated[Headers, _without("destination", "ack", "receipt")] = Field({})
     """Added to SUBSCRIBE, such as `selector`, `durable` or `x-queue-type`."""
     send_headers: Annotated[
-        Headers, _without("destination", "receipt", "content-length", "transaction")
+        Headers, _without("destination", "receipt", "content-length", "transaction", "persistent")
     ] = Field({})
     """Added to each SEND, such as `content-type` or `expiration`."""
     connect_headers: Annotated[

@@ -3,10 +3,10 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ackwire.broker import BrokerRefused, Outgoing, Producer, PublishError, Url
+from ackwire.broker import BrokerRefused, Outgoing, Producer, PublishError, Url, to_bytes
 from ackwire_stomp.destinations import on_the_wire, undeclared
 from ackwire_stomp.frames import escape_name
-from ackwire_stomp.message import headers_of
+from ackwire_stomp.message import StompMessage, headers_of
 from ackwire_stomp.options import StompOptions
 from ackwire_stomp.session import ErrorFrame, Session
 
@@ -14,6 +14,16 @@ _WRITE_EVERY = 100
 _MOST_KNOWN_DESTINATIONS = 10_000
 # Another server may take a NUL in a header for the frame's end, and the rest for a new frame.
 _NUL_SAFE_SERVERS = ("RabbitMQ", "ActiveMQ")
+_AMQP_PROPERTIES = frozenset(
+    {"content-type", "content-encoding", "correlation-id", "reply-to", "type", "app-id"}
+)
+
+
+def _check_short_strings(headers: Mapping[str, str]) -> None:
+    """RabbitMQ would store a longer one, and then be unable to deliver it over AMQP."""
+    for name, value in headers.items():
+        if len(to_bytes(value if name in _AMQP_PROPERTIES else name)) > 255:
+            raise PublishError(f"RabbitMQ has 255 bytes for the header {name[:40]!r}")
 
 
 class StompProducer(Producer):
@@ -105,6 +115,8 @@ class StompProducer(Producer):
             raise PublishError(f"STOMP cannot carry this: {error}") from error
         if "\0" in everything and session.server not in _NUL_SAFE_SERVERS:
             raise PublishError("a STOMP header or destination cannot hold a NUL")
+        if session.rabbitmq and not isinstance(message.origin, StompMessage):
+            _check_short_strings(headers)
         headers["content-length"] = str(len(message.body))
         headers["receipt"] = session.receipt(position)
         session.protocol.send(route, message.body, headers=headers)

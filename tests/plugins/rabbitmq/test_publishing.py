@@ -1,0 +1,148 @@
+"""Nothing that is published goes missing in silence."""
+
+import datetime
+import decimal
+
+import pika
+import pytest
+
+import ackwire
+from ackwire import Outgoing, PublishError
+from ackwire.testing import wait_until
+from ackwire.testing.conformance.probe import NAME, Probe
+
+pytestmark = pytest.mark.rigs("rabbitmq-classic")
+
+KEPT = {
+    "content_type": "text/plain",
+    "content_encoding": "gzip",
+    "priority": 3,
+    "correlation_id": "c-1",
+    "reply_to": "replies",
+    "message_id": "m-1",
+    "timestamp": 1_700_000_000,
+    "type": "order",
+    "app_id": "shop",
+}
+HEADERS = {
+    "when": datetime.datetime(2024, 1, 2, tzinfo=datetime.UTC),
+    "price": decimal.Decimal("1.50"),
+    "nested": {"list": [1, True, None]},
+    b"\xff": "an odd name",
+}
+
+
+@pytest.fixture
+def publisher(rig):
+    with ackwire.Publisher(rig.url) as publisher:
+        yield publisher
+
+
+def bodies(rig, queue):
+    return [message.body for message in rig.read(queue)]
+
+
+def test_a_missing_queue_is_created_also_after_its_deletion(rig, publisher):
+    for body in (b"a", b"b"):
+        rig.delete_source()
+        publisher.publish(rig.source, body, priority="7")
+        [(_, properties, found)] = rig.peek(rig.source)
+        assert (found, properties.delivery_mode, properties.priority) == (body, 2, 7)
+    rig.open()  # Refused, were the queue not durable.
+
+
+def test_only_the_unroutable_are_refused(rig):
+    with rig.server.channel() as channel:
+        channel.queue_bind(rig.source, "amq.headers", arguments={"group": rig.group})
+    sent = [Outgoing("", b"same", headers={"group": g}) for g in (rig.group, "other") * 3]
+    with ackwire.Publisher(rig.url, {"exchange": "amq.headers"}) as publisher:
+        refused = publisher.send(sent)
+    assert sorted(refused) == [1, 3, 5]
+    assert "no queue takes" in str(refused[1])
+    assert len(rig.read(rig.source)) == 3
+
+
+def test_a_missing_exchange_is_an_error(rig):
+    with (
+        ackwire.Publisher(rig.url, {"exchange": "nowhere"}) as publisher,
+        pytest.raises(PublishError, match="no exchange 'nowhere'"),
+    ):
+        publisher.publish("key", b"a")
+
+
+def test_a_full_queue_refuses(rig, publisher):
+    rig.create(full := rig.destination("full"), {"x-max-length": 2, "x-overflow": "reject-publish"})
+    assert sorted(publisher.send([Outgoing(full, number) for number in range(4)])) == [2, 3]
+    assert bodies(rig, full) == [b"0", b"1"]
+
+
+@pytest.mark.parametrize(
+    "fault",
+    [
+        {"headers": {"big": "x" * 200_000}},
+        {"headers": {"n" * 256: 1}},
+        {"headers": {"object": object()}},
+        {"headers": {"CC": "not a list"}},
+        {"priority": "high"},
+        {"priority": 256},
+        {"destination": ""},
+        {"destination": "q" * 256},
+        {"destination": "two\nlines"},
+        {"destination": "amq.reserved"},
+    ],
+    ids=lambda fault: repr(fault)[:30],
+)
+def test_one_bad_message_does_not_cost_the_others(rig, publisher, fault):
+    bad = Outgoing(**{"destination": rig.source, "body": b"bad"} | fault)
+    assert list(publisher.send([Outgoing(rig.source, b"a"), bad, Outgoing(rig.source, b"b")])) == [
+        1
+    ]
+    assert list(dict.fromkeys(bodies(rig, rig.source))) == [b"a", b"b"]
+
+
+def test_a_user_who_may_not_write_is_refused(rig):
+    with (
+        ackwire.Publisher(rig.url_at(rig.proxy.port, "reader")) as publisher,
+        pytest.raises(ackwire.BrokerRefused, match="ACCESS_REFUSED"),
+    ):
+        publisher.publish(rig.source, b"a")
+
+
+@pytest.mark.parametrize("direct", [False, True])
+def test_a_reply_reaches_a_caller_s_own_queue(rig, publisher, direct):
+    replies = []
+    with rig.server.channel() as channel:
+        queue = "amq.rabbitmq.reply-to"
+        if not direct:
+            queue = channel.queue_declare("", exclusive=True).method.queue
+        channel.basic_consume(queue, lambda *delivery: replies.append(delivery[3]), auto_ack=True)
+        channel.basic_publish("", rig.source, b"ask", pika.BasicProperties(reply_to=queue))
+        with Probe(rig) as probe:
+            probe.until_ended(1)
+        publisher.publish(probe.calls[0].meta["reply_to"], b"answer")
+        wait_until(lambda: channel.connection.process_data_events() or replies, "the reply")
+    assert replies == [b"answer"]
+
+
+def test_properties_survive_dead_lettering_replay_and_forward(rig):
+    rig.create(copied := rig.destination("cc"))
+    properties = pika.BasicProperties(
+        **KEPT, expiration="600000", user_id="guest", headers=HEADERS | {"CC": [copied]}
+    )
+    with rig.server.channel() as channel:
+        channel.basic_publish("", rig.source, b"a", properties)
+    with Probe(rig, act=lambda _: 1 / 0, retry={"attempts": 1}) as probe:
+        probe.until(lambda: probe.status.dead_letters, "the dead letter")
+    assert probe.calls[0].id == "m-1"
+    assert probe.calls[0].meta.items() >= (KEPT | {"user_id": "guest"}).items()
+
+    forward = {"destination": rig.destination("out")}
+    plans = ackwire.load_config({"subscribers": {NAME: rig.subscriber(forward=forward)}})
+    assert ackwire.replay_dead_letters(plans.plans[NAME]) == 1
+    with Probe(rig, forward=forward):
+        rig.expect_at(forward["destination"], 1)
+    [(_, found, _)] = rig.peek(forward["destination"])
+    assert {name: getattr(found, name) for name in KEPT} == KEPT
+    assert (found.expiration, found.user_id, found.delivery_mode) == (None, None, 2)
+    assert found.headers == HEADERS
+    assert bodies(rig, copied) == [b"a"]

@@ -1,0 +1,57 @@
+"""TLS, addresses and virtual hosts."""
+
+import pytest
+
+import ackwire
+from ackwire.testing.conformance import Probe
+from tests.rigs.proxy import Proxy
+from tests.rigs.rabbitmq import OTHER_VHOST, PASSWORD
+from tests.rigs.server import HOST, free_port
+
+
+def tls_url(rig, port):
+    return rig.url_at(port).replace("stomp:", "stomp+ssl:")
+
+
+def test_tls_carries_large_messages_and_notices_a_closed_connection(rig):
+    options = rig.options | {"tls": rig.server.client_tls(), "heartbeat": 600}
+    body = bytes(range(256)) * 40_000
+    with Proxy(rig.server.stomp_tls_port) as proxy:
+        url = tls_url(rig, proxy.port)
+        with Probe(rig, url=url, options=options) as probe:
+            probe.until_connected()
+            proxy.drop()
+            probe.until(lambda: probe.status.reconnects, "a new connection")
+            with ackwire.Publisher(url, options) as publisher:
+                publisher.publish(rig.source, body)
+            probe.until_ended(1)
+    assert probe.bodies == [body]
+    rig.expect_held(0)
+
+
+@pytest.mark.rigs("stomp-1.2")
+def test_an_unknown_certificate_is_refused(rig):
+    with (
+        ackwire.Publisher(tls_url(rig, rig.server.stomp_tls_port)) as publisher,
+        pytest.raises(ackwire.BrokerRefused, match="certificate verify failed"),
+    ):
+        publisher.publish(rig.source, b"a")
+
+
+def test_the_path_is_the_virtual_host(rig):
+    with ackwire.Publisher(rig.url + OTHER_VHOST, rig.options) as publisher:
+        publisher.publish(rig.source, b"a")
+    with rig.server.channel(OTHER_VHOST) as channel:
+        assert channel.queue_delete(rig.source).method.message_count == 1
+    with Probe(rig, url=rig.url + "nowhere", may_fail=True) as probe:
+        assert probe.app.wait(30)
+    assert "nowhere" in probe.status.failure
+
+
+@pytest.mark.rigs("stomp-1.2")
+def test_the_next_host_is_tried_and_no_log_holds_the_password(rig, caplog):
+    url = rig.url.replace("@", f"@{HOST}:{free_port()},")
+    with caplog.at_level("DEBUG"), Probe(rig, b"a", url=url) as probe:
+        probe.until_ended(1)
+    assert probe.errors == []
+    assert PASSWORD not in caplog.text
