@@ -1,1 +1,5 @@
 """NATS JetStream for ackwire."""
+
+from ackwire_nats.broker import NatsBroker
+
+__all__ = ["NatsBroker"]

@@ -1,0 +1,77 @@
+"""The declaration."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from ackwire.broker import (
+    STOP_AFTER_BATCH,
+    Broker,
+    ConfigError,
+    Consumer,
+    Link,
+    Producer,
+    Purpose,
+    Reach,
+    Subscription,
+    Verb,
+)
+from ackwire_nats.connection import Connection
+from ackwire_nats.consumer import PullConsumer, PushConsumer
+from ackwire_nats.names import as_name, covers, subject_fault
+from ackwire_nats.options import NatsOptions
+from ackwire_nats.producer import NatsProducer
+from ackwire_nats.verbs import CUMULATIVE, VERBS
+
+
+class NatsBroker(Broker[NatsOptions]):
+    api_version = 1
+    name = "NATS JetStream"
+    options_model = NatsOptions
+    verbs = VERBS
+    fans_out = True
+
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        if self.url.path or self.url.query:
+            raise ConfigError("a NATS URL ends with its hosts; use source and options for the rest")
+
+    def verbs_for(self, ack: str) -> Iterator[Verb]:
+        for verb in self.verbs:
+            if verb in CUMULATIVE and self.options.ack_policy == "all":
+                yield verb.amended(reach=Reach.STREAM)
+            elif verb is not STOP_AFTER_BATCH or self.options.mode == "pull":
+                yield verb
+
+    def check(self, subscription: Subscription) -> None:
+        (source,) = subscription.sources
+        if fault := subject_fault(source, wildcards=True):
+            raise ConfigError(f"source {source!r}: {fault}")
+
+    def derive(self, purpose: Purpose) -> "NatsBroker":
+        # The source's stream is not that of what the subscriber publishes.
+        plain: dict[str, Any] = {"stream": None, "create_stream": False, "subjects": []}
+        options = self.options.model_copy(update=plain | {"mode": "pull"})
+        return NatsBroker(self.url, options, self.folder)
+
+    def dead_letter_destination(self, group: str, given: str | None) -> str:
+        if given is None:
+            unfit = subject_fault(f"{group}.dead", wildcards=False)
+            return f"{as_name(group) if unfit else group}.dead"
+        if fault := subject_fault(given, wildcards=False):
+            raise ConfigError(f"dead_letter {given!r}: {fault}")
+        return given
+
+    def matches(self, source: str, destination: str) -> bool:
+        return covers(source, destination)
+
+    def consumer(self, subscription: Subscription, link: Link) -> Consumer:
+        kind = PullConsumer if self.options.mode == "pull" else PushConsumer
+        connection = Connection(self.url, self.options, f"ackwire {subscription.name}")
+        try:
+            return kind(connection, subscription, link)
+        except BaseException:
+            connection.close()
+            raise
+
+    def producer(self) -> Producer:
+        return NatsProducer(Connection(self.url, self.options, "ackwire publisher"))

@@ -1,0 +1,196 @@
+"""A nats-py client on a private event loop, which runs only while its owner is inside `run`."""
+
+import asyncio
+import contextlib
+import json
+import re
+import ssl
+from collections.abc import Coroutine
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import uvloop
+from nats import errors
+from nats.aio.client import Client
+
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url
+from ackwire_nats.options import NatsOptions
+
+T = TypeVar("T")
+_PORT = 4222
+_CLOSE_SECONDS = 1.0
+_DENIAL = re.compile(r'permissions violation for \w+ (?:to|with reply of) "(.*?)"(?: |$)')
+
+
+class ApiError(BrokerRefused):
+    """JetStream refused a request. `number` is its error code."""
+
+    def __init__(self, request: str, error: dict[str, Any]) -> None:
+        super().__init__(f"JetStream refused {request}: {error.get('description')}")
+        self.number: int | None = error.get("err_code")
+
+
+class Connection:
+    """It never reconnects: the runtime does, so that it knows which deliveries are stale."""
+
+    def __init__(self, url: Url, options: NatsOptions, name: str) -> None:
+        self.options = options
+        self.api_prefix = f"$JS.{options.domain}.API" if options.domain else "$JS.API"
+        self.client = Client()
+        self.loop = uvloop.new_event_loop()
+        self.failure: BrokerError | None = None
+        self.denials: dict[str, str] = {}
+        """What the server said, by the subject that it denied. nats-py lowers the case of both."""
+        self._cause: Exception | None = None
+        self._waiter: asyncio.Future[None] | None = None
+        try:
+            self.run(self._connect(url, name))
+        except BaseException:
+            self.close()
+            raise
+
+    async def _connect(self, url: Url, name: str) -> None:
+        options = self.options
+        hosts = [
+            (f"[{host}]" if ":" in host else host, port) for host, port in url.addresses(_PORT)
+        ]
+        try:
+            await self.client.connect(
+                [f"nats://{host}:{port}" for host, port in hosts],
+                name=name,
+                error_cb=self._on_error,
+                disconnected_cb=self._on_disconnect,
+                allow_reconnect=False,
+                max_reconnect_attempts=1,  # 0 would mean for ever
+                reconnect_time_wait=0,
+                connect_timeout=options.timeout,  # type: ignore[arg-type]
+                ping_interval=options.heartbeat,  # type: ignore[arg-type]
+                tls=options.tls.context() if options.tls else None,
+                tls_handshake_first=options.tls_first,
+                user=url.username,
+                password=url.password,
+                token=url.username if url.password is None else None,
+                user_credentials=options.credentials_file,
+                nkeys_seed=str(options.nkey_file) if options.nkey_file else None,
+                inbox_prefix=options.inbox_prefix,
+                pending_size=0,  # no forced flush, which would wait without a limit
+                skip_subject_validation=True,  # users' subjects are checked once, elsewhere
+            )
+        except errors.NoServersError as error:
+            raise self._cause or error from None
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        try:
+            return self._drive(work)
+        except (errors.Error, OSError) as error:
+            raise self.failure or _translated(error) from error
+
+    def _drive(self, work: Coroutine[Any, Any, T]) -> T:
+        if not _inside_a_loop():
+            return self.loop.run_until_complete(work)
+        # One thread cannot run two loops, and a blocking publish may come from async code.
+        with ThreadPoolExecutor(1) as elsewhere:
+            return elsewhere.submit(self.loop.run_until_complete, work).result()
+
+    async def wait(self, timeout: float) -> None:
+        """Until `wake`, a failure or a denial."""
+        self.check()
+        self._waiter = self.loop.create_future()
+        timer = self.loop.call_later(timeout, self.wake)
+        await self._waiter
+        timer.cancel()
+
+    def wake(self, *_: object) -> None:
+        if self._waiter is not None:
+            waiter, self._waiter = self._waiter, None
+            if not waiter.done():
+                waiter.set_result(None)
+
+    def fail(self, failure: BrokerError) -> None:
+        self.failure = self.failure or failure
+        self.wake()
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
+    async def _on_error(self, error: Exception) -> None:
+        self._cause = error
+        if denial := _DENIAL.search(str(error)):
+            self.denials[denial[1]] = str(error)
+            self.wake()
+
+    async def _on_disconnect(self) -> None:
+        self.fail(_translated(self.client.last_error or errors.ConnectionClosedError()))
+
+    def check_permissions(self) -> None:
+        for denial in self.denials.values():
+            raise BrokerRefused(denial)
+
+    async def flush(self, timeout: float) -> None:
+        """Return once the server has read all that was published."""
+        # The client's ping would overtake what it has not written yet.
+        await asyncio.sleep(0)
+        await self.client.flush(timeout)  # type: ignore[arg-type]
+
+    async def request(self, subject: str, body: bytes, timeout: float) -> bytes:
+        """As the client's own, which would wait out its timeout after a denial or a disconnect."""
+        reply = self.loop.create_task(self.client.request(subject, body, timeout))
+        reply.add_done_callback(self.wake)
+        try:
+            while not reply.done():
+                self.check_permissions()
+                await self.wait(timeout)
+            return reply.result().data
+        finally:
+            reply.cancel()
+
+    async def api(self, request: str, body: object = None) -> dict[str, Any]:
+        """Ask JetStream. nats-py's typed manager drops fields and matches that are needed here."""
+        data = b"" if body is None else json.dumps(body).encode()
+        reply = await self.request(f"{self.api_prefix}.{request}", data, self.options.timeout)
+        return api_result(request, reply)
+
+    def close(self) -> None:
+        self._drive(self._close())
+        self.loop.close()
+
+    async def _close(self) -> None:
+        with contextlib.suppress(errors.Error, OSError):
+            await asyncio.wait_for(self.client.close(), _CLOSE_SECONDS)
+        tasks = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=_CLOSE_SECONDS)
+
+
+def api_result(request: str, reply: bytes) -> dict[str, Any]:
+    result: dict[str, Any] = json.loads(reply)
+    if error := result.get("error"):
+        if error.get("code") == 503 and "not enabled" not in error.get("description", ""):
+            raise ConnectionLost(f"JetStream is unavailable: {error.get('description')}")
+        raise ApiError(request, error)
+    return result
+
+
+def _inside_a_loop() -> bool:
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        return False
+    return True
+
+
+def _translated(error: Exception) -> BrokerError:
+    text = str(error) or type(error).__name__
+    if isinstance(error, errors.NoRespondersError):
+        # A server that is shutting down says this too.
+        return ConnectionLost("JetStream does not answer: is it enabled, and in this domain?")
+    if isinstance(error, ssl.SSLCertVerificationError | errors.SecureConnWantedError):
+        return BrokerRefused(f"TLS failed: {text}")
+    if isinstance(error, ssl.SSLError) and "ALERT" in text:
+        return BrokerRefused(f"the server refused the TLS handshake: {text}")
+    if isinstance(error, errors.AuthorizationError) or "authorization violation" in text.lower():
+        return BrokerRefused(f"NATS refused the credentials: {text}")
+    return ConnectionLost(f"no connection to NATS: {text}")

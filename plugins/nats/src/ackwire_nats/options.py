@@ -1,0 +1,68 @@
+"""The keys of `options`."""
+
+from importlib.util import find_spec
+from typing import Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from ackwire.broker import LocalFile, NetworkOptions, PositiveSeconds
+from ackwire_nats.names import is_name, subject_fault
+
+
+class NatsOptions(NetworkOptions):
+    mode: Literal["pull", "push"] = "pull"
+    """Whether the subscriber asks for messages, or the server sends them unasked."""
+    ack_policy: Literal["explicit", "all"] = "explicit"
+    """With `all`, `*ACK`, `*ACK_SYNC` and `*NACK` cover the earlier messages too."""
+    ack_wait: PositiveSeconds = 30.0
+    """For a new consumer: seconds after which what a dead process held is delivered again."""
+    stream: str | None = None
+    """The stream's name; by default the one that stores the source."""
+    create_stream: bool = False
+    """Create the stream if there is none."""
+    subjects: list[str] = Field([])
+    """For a new stream: what it stores; by default the source, or the destination."""
+    replicas: int = Field(1, ge=1, le=5)
+    """For a new stream, that of the dead letters too: how many servers keep a copy."""
+    domain: str | None = None
+    """The JetStream domain, behind a leaf node."""
+    inbox_prefix: str = "_INBOX"
+    """Where replies and deliveries arrive, for a user who may not subscribe to `_INBOX.>`."""
+    credentials_file: LocalFile | None = None
+    """A `.creds` file, with a user's JWT and seed."""
+    nkey_file: LocalFile | None = None
+    """A file with an NKey seed."""
+    tls_first: bool = False
+    """Start with the TLS handshake, for a server that has `handshake_first`."""
+
+    @field_validator("stream", "domain")
+    @classmethod
+    def _a_name(cls, name: str | None) -> str | None:
+        if name is not None and not is_name(name):
+            raise ValueError("a name has 1 to 255 bytes, and no blank, dot, slash, * or >")
+        return name
+
+    @field_validator("subjects")
+    @classmethod
+    def _patterns(cls, subjects: list[str]) -> list[str]:
+        for subject in subjects:
+            if fault := subject_fault(subject, wildcards=True):
+                raise ValueError(f"{subject!r}: {fault}")
+        return subjects
+
+    @field_validator("inbox_prefix")
+    @classmethod
+    def _a_subject(cls, prefix: str) -> str:
+        if fault := subject_fault(prefix, wildcards=False):
+            raise ValueError(fault)
+        return prefix
+
+    @model_validator(mode="after")
+    def _usable(self) -> Self:
+        if self.subjects and not self.create_stream:
+            raise ValueError("subjects needs create_stream = true")
+        if self.credentials_file and self.nkey_file:
+            raise ValueError("give credentials_file or nkey_file, not both")
+        if (self.credentials_file or self.nkey_file) and not find_spec("nkeys"):
+            raise ValueError("signing in with a file needs the nkeys extra: pip install nkeys")
+        return self

@@ -1,0 +1,16 @@
+"""The keys of `options`."""
+
+from typing import Literal
+
+from pydantic import Field
+
+from ackwire.broker import NetworkOptions, Seconds
+
+
+class RedisOptions(NetworkOptions):
+    mode: Literal["pubsub", "stream"] = "pubsub"
+    """Channels, which store nothing, or streams with a consumer group."""
+    lease: Seconds = Field(30.0, ge=0.1)
+    """Streams: seconds after which what a dead process held is claimed by another."""
+    buffer_bytes: int = Field(128 * 2**20, ge=1)
+    """Pub/Sub: how much is read ahead of a slow handler."""

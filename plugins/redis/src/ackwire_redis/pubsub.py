@@ -1,0 +1,210 @@
+"""Consuming channels and patterns.
+
+Redis drops a subscriber that falls behind, with all that it had queued for it. So reading goes on
+whether or not the handler keeps up, into a backlog.
+"""
+
+import re
+import time
+from collections.abc import Mapping
+from typing import Any
+
+from ackwire.broker import (
+    Acks,
+    BrokerError,
+    ConnectionLost,
+    Consumer,
+    Depth,
+    Link,
+    Message,
+    Subscription,
+)
+from ackwire_redis.backlog import Backlog
+from ackwire_redis.connection import Connection
+
+_WILDCARD = re.compile(r"[*?\[]")
+_DELIVERIES = (b"message", b"pmessage")
+_CHUNK_BYTES = 2**18
+_MOST_IN_A_CHUNK = 1024
+_CHUNKS_PER_POLL = 8
+_BACKLOG_WAIT_SECONDS = 0.005
+
+
+class ChannelMessage(Message):
+    """`raw` is the reply: its kind, the pattern if there is one, the channel and the body."""
+
+    __slots__ = ()
+
+    @property
+    def source(self) -> str:
+        channel: bytes = self.raw[-2]
+        return channel.decode(errors="surrogateescape")
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        return {"pattern": self.raw[1].decode() if self.raw[0] == b"pmessage" else None}
+
+
+class ChannelConsumer(Consumer):
+    interruptible = False
+
+    def __init__(self, connection: Connection, subscription: Subscription, link: Link) -> None:
+        self._connection, self._options, self._link = connection, connection.options, link
+        self._stream = link.open_stream(Acks.NONE)
+        self._backlog = Backlog()
+        self._next: list[Any] = []
+        """The replies that come before the backlog."""
+        self._chunk_length = 1
+        self._limit = self._options.buffer_bytes
+        self._overflowing = self._stopped = False
+        self._failure: BrokerError | None = None
+        self._ping_at = time.monotonic() + self._options.heartbeat
+        self._unanswered_pings = 0
+        sources = dict.fromkeys(subscription.sources)
+        patterns = [source for source in sources if _WILDCARD.search(source)]
+        channels = [source for source in sources if source not in patterns]
+        self._may_overlap = bool(patterns) and len(sources) > 1
+        self._last_publish: list[bytes] = []
+        self._seen_through: set[bytes | None] = set()
+        try:
+            connection.open()
+            for command, names in ("SUBSCRIBE", channels), ("PSUBSCRIBE", patterns):
+                if names:
+                    connection.send((command, *names))
+            self._catch_up()
+        except BaseException:
+            connection.close()
+            raise
+
+    def _catch_up(self) -> None:
+        """Read until Redis has answered all that was sent to it."""
+        self._connection.send(("PING", "caught up"))
+        while True:
+            replies: list[Any] = []
+            try:
+                self._connection.read_into(replies, _MOST_IN_A_CHUNK, self._options.timeout)
+            finally:
+                self._keep(replies)
+            if not replies:
+                raise ConnectionLost(f"Redis did not answer within {self._options.timeout:g} s")
+            # The answer has another form once nothing is subscribed.
+            if [b"pong", b"caught up"] in replies or b"caught up" in replies:
+                return
+
+    def poll(self, room: int, timeout: float) -> list[Message]:
+        if self._failure:
+            raise self._failure
+        if self._stopped:
+            self._link.doorbell.wait(timeout)
+            return []
+        try:
+            self._read(room, timeout)
+        except BrokerError as error:
+            # What was received must reach the handler before this consumer is closed.
+            self._failure = error
+            self._connection.close()
+            return self._take_all()
+        return self._take(room)
+
+    def _read(self, room: int, timeout: float) -> None:
+        waiting = bool(self._next or self._backlog)
+        if self._is_full():
+            self._link.doorbell.wait(0 if room else timeout)
+            return
+        heard = False
+        for _ in range(_CHUNKS_PER_POLL):
+            replies: list[Any] = []
+            wanted = self._chunk_length
+            try:
+                self._connection.read_into(replies, wanted, 0 if waiting or heard else timeout)
+            finally:
+                self._keep(replies)
+            heard = heard or bool(replies)
+            if len(replies) < wanted or self._backlog.size >= self._limit:
+                break
+        self._mind_silence(heard)
+        if waiting and not room and not heard:
+            self._link.doorbell.wait(min(timeout, _BACKLOG_WAIT_SECONDS))
+
+    def _is_full(self) -> bool:
+        size = self._backlog.size
+        if size >= self._limit and not self._overflowing:
+            self._overflowing = True
+            self._link.report(
+                BrokerError(
+                    f"the handler is {self._backlog.count} messages behind and the buffer is full "
+                    f"(options.buffer_bytes, {self._limit}): Redis will drop what it cannot queue"
+                )
+            )
+        elif size <= self._limit // 2:
+            self._overflowing, self._limit = False, self._options.buffer_bytes
+        return size >= self._limit
+
+    def _mind_silence(self, heard: bool) -> None:
+        now = time.monotonic()
+        if heard:
+            self._unanswered_pings = 0
+        if now >= self._ping_at:
+            if self._unanswered_pings == 2:
+                raise ConnectionLost("Redis has gone silent")
+            self._unanswered_pings += 1
+            self._ping_at = now + self._options.heartbeat
+            self._connection.send(("PING",))
+
+    def _keep(self, replies: list[Any]) -> None:
+        kept = [reply for reply in replies if reply[0] in _DELIVERIES]
+        if self._may_overlap:
+            kept = [reply for reply in kept if self._is_first_copy(reply)]
+        if not kept:
+            return
+        average = sum([len(reply[-1]) for reply in kept]) // len(kept) + 1
+        self._chunk_length = min(_CHUNK_BYTES // average + 1, _MOST_IN_A_CHUNK)
+        if not self._next and not self._backlog:
+            self._next = kept
+            return
+        try:
+            self._backlog.put(kept)
+        except OSError as error:
+            self._limit = self._backlog.size
+            self._link.report(BrokerError(f"cannot buffer in a temporary file: {error}"))
+
+    def _is_first_copy(self, reply: list[bytes]) -> bool:
+        """Redis sends a publish once for each source that matches it, in an unbroken run."""
+        through = reply[1] if len(reply) == 4 else None
+        first = reply[-2:] != self._last_publish or through in self._seen_through
+        if first:
+            self._last_publish, self._seen_through = reply[-2:], set()
+        self._seen_through.add(through)
+        return first
+
+    def _take(self, room: int) -> list[Message]:
+        if room <= 0:
+            return []
+        room_bytes, before = self._link.room_bytes, self._backlog.size
+        while self._backlog and len(self._next) < room and before - self._backlog.size < room_bytes:
+            self._next += self._backlog.take()
+        taken, self._next = self._next[:room], self._next[room:]
+        stream = self._stream
+        return [ChannelMessage(reply[-1], reply, stream) for reply in taken]
+
+    def _take_all(self) -> list[Message]:
+        while self._backlog:
+            self._next += self._backlog.take()
+        taken, self._next = self._next, []
+        return [ChannelMessage(reply[-1], reply, self._stream) for reply in taken]
+
+    def stop(self) -> list[Message]:
+        if not (self._stopped or self._failure):
+            try:
+                self._connection.send(("UNSUBSCRIBE",), ("PUNSUBSCRIBE",))
+                self._catch_up()
+            except BrokerError as error:
+                self._link.report(error)
+        self._stopped = True
+        return self._take_all()
+
+    def depth(self) -> Depth:
+        return Depth(len(self._next) + self._backlog.count, {"buffered_bytes": self._backlog.size})
+
+    def close(self) -> None:
+        self._connection.close()

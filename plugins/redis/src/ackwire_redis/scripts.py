@@ -1,0 +1,80 @@
+"""Lua for what must check an entry's owner and act on it in one step. XCLAIM checks no owner.
+
+Each script gets the stream as its key, and the group and our consumer's name as its first
+arguments. An entry is given back by passing it to the consumer `RETURNED`, backdated so that its
+lease runs out when it is due.
+"""
+
+RETURNED = "ackwire-returned"
+
+_PRELUDE = f"""
+local stream, group, me, returned = KEYS[1], ARGV[1], ARGV[2], '{RETURNED}'
+local function stored(id)
+    return #redis.call('XRANGE', stream, id, id) > 0
+end
+local function pass(id, owner, idle)
+    local passed = redis.call('XCLAIM', stream, group, owner, 0, id, 'IDLE', idle, 'JUSTID')
+    return #passed > 0
+end
+"""
+
+HAND_OVER = (
+    _PRELUDE
+    + """
+local owner, idle, taken, trimmed = ARGV[3], ARGV[4], {}, {}
+for i = 5, #ARGV do
+    local id = ARGV[i]
+    local row = redis.call('XPENDING', stream, group, id, id, 1)[1]
+    if row and row[2] == me then
+        if not pass(id, owner, idle) then trimmed[#trimmed + 1] = id end
+    elseif row or stored(id) then
+        taken[#taken + 1] = id
+    else
+        trimmed[#trimmed + 1] = id
+    end
+end
+return {taken, trimmed}
+"""
+)
+"""(owner, idle ms, ids...): those that are no longer ours, and those that were trimmed."""
+
+CLAIM = (
+    _PRELUDE
+    + """
+local lease, most, room_bytes = ARGV[3], tonumber(ARGV[4]), tonumber(ARGV[5])
+local rows = redis.call('XPENDING', stream, group, 'IDLE', lease, '-', '+', most)
+local entries, trimmed, more = {}, {}, #rows == most
+for _, row in ipairs(rows) do
+    if room_bytes <= 0 then more = true break end
+    local entry = redis.call('XCLAIM', stream, group, me, 0, row[1])[1]
+    if entry then
+        entries[#entries + 1] = {entry[1], entry[2], row[4] + 1}
+        for _, field in ipairs(entry[2]) do room_bytes = room_bytes - #field end
+    else
+        redis.call('XACK', stream, group, row[1])
+        trimmed[#trimmed + 1] = row[1]
+    end
+end
+return {entries, trimmed, more and 1 or 0}
+"""
+)
+"""(lease ms, count, bytes): overdue entries, the ids of trimmed ones, and whether more wait."""
+
+LEAVE = (
+    _PRELUDE
+    + """
+local overdue, trimmed = ARGV[3], {}
+for _, row in ipairs(redis.call('XPENDING', stream, group, '-', '+', 1000000, me)) do
+    if not pass(row[1], returned, overdue) then trimmed[#trimmed + 1] = row[1] end
+end
+redis.call('XGROUP', 'DELCONSUMER', stream, group, me)
+for _, member in ipairs(redis.call('XINFO', 'CONSUMERS', stream, group)) do
+    local name, pending, idle = member[2], member[4], member[6]
+    if pending == 0 and idle > tonumber(ARGV[4]) and string.find(name, '^ackwire%-') then
+        redis.call('XGROUP', 'DELCONSUMER', stream, group, name)
+    end
+end
+return trimmed
+"""
+)
+"""(idle ms, unused ms): give back all that we hold, and remove the names of dead processes."""

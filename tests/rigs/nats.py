@@ -1,0 +1,185 @@
+"""A private NATS server with JetStream, and its rigs."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import socket
+import threading
+
+import nats
+
+from ackwire import Outgoing
+from ackwire.broker import to_bytes
+from tests.rigs.base import WRONG_PASSWORD, Rig
+from tests.rigs.server import HOST, Server, program
+
+PASSWORD = "n4ts-s3cret"
+USERS = f"""
+no_auth_user: anyone
+authorization {{ users: [
+    {{ user: anyone, password: "{PASSWORD}" }}
+    {{ user: app, password: "{PASSWORD}" }}
+    {{ user: blind, password: "{PASSWORD}", permissions: {{ publish: {{ deny: "$JS.API.>" }} }} }}
+    {{ user: mute, password: "{PASSWORD}",
+       permissions: {{ publish: {{ deny: ["$JS.ACK.>", "denied.>"] }} }} }}
+    {{ user: boxed, password: "{PASSWORD}", permissions: {{ subscribe: {{ allow: "box.>" }} }} }}
+] }}
+"""
+MAX_PAYLOAD = 16 * 2**20
+
+
+class NatsServer(Server):
+    def settings(self):
+        return f"max_payload: {MAX_PAYLOAD}\n{USERS}"
+
+    def prepare(self):
+        (self.folder / "nats.conf").write_text(self.settings())
+
+    def launch(self):
+        server = program("nats-server", "apt-get install nats-server")
+        self.spawn([server, "-c", "nats.conf", "-a", HOST, "-p", self.port, "-js", "-sd", "."])
+
+    def ready(self):
+        with socket.create_connection((HOST, self.port), timeout=5) as probe:
+            return probe.recv(4) == b"INFO"
+
+
+class NatsPull(Rig):
+    name = "nats-pull"
+    scheme = "nats"
+    server_type = NatsServer
+    hasty_options = {"heartbeat": 1, "ack_wait": 2, "timeout": 3}  # noqa: RUF012
+    patience = 3
+    has_binary_headers = True
+
+    _loop = _client = _server_pid = None
+
+    def url_at(self, port, user="app", password=PASSWORD):
+        return f"nats://{user}:{password}@{HOST}:{port}"
+
+    def call(self, work):
+        """Run `work(client)` with nats-py, connected straight to the server."""
+
+        async def connected():
+            if self._server_pid != self.server.pid or not self._client.is_connected:
+                self._client = await nats.connect(
+                    self.url_at(self.server.port),
+                    allow_reconnect=False,
+                    connect_timeout=30,
+                    error_cb=ignore,
+                )
+                self._server_pid = self.server.pid
+            return await work(self._client)
+
+        if self._loop is None:
+            self._loop = asyncio.new_event_loop()
+            self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
+            self._thread.start()
+        return asyncio.run_coroutine_threadsafe(connected(), self._loop).result(120)
+
+    def api(self, request, body=None, missing_ok=False):
+        data = b"" if body is None else json.dumps(body).encode()
+        reply = self.call(lambda client: client.request(f"$JS.API.{request}", data, 30))
+        result = json.loads(reply.data)
+        if missing_ok and result.get("error", {}).get("code") == 404:
+            return None
+        assert "error" not in result, result
+        return result
+
+    def add_stream(self, name, *subjects, **config):
+        self.api(f"STREAM.CREATE.{name}", {"name": name, "subjects": subjects, **config})
+
+    def add_consumer(self, **config):
+        config = {"durable_name": self.group, "ack_policy": "explicit"} | config
+        request = {"stream_name": self.source, "config": config}
+        self.api(f"CONSUMER.DURABLE.CREATE.{self.source}.{self.group}", request)
+
+    def consumer(self):
+        return self.api(f"CONSUMER.INFO.{self.source}.{self.group}", missing_ok=True)
+
+    def streams(self, subject=">"):
+        return self.api("STREAM.NAMES", {"subject": subject})["streams"] or []
+
+    def open(self):
+        self.create(self.source)
+
+    def create(self, destination):
+        if not self.streams(destination):
+            self.add_stream(destination.replace(".", "_"), destination)
+
+    def send(self, messages):
+        """On a bare socket, because nats-py cannot send every header that other clients can."""
+        with socket.create_connection((HOST, self.server.port), timeout=60) as wire:
+            wire.sendall(b'CONNECT {"verbose":false,"headers":true,"no_responders":true}\r\n')
+            wire.sendall(b"SUB %s.confirm 1\r\n" % self.group.encode())
+            lines = wire.makefile("rb")
+            for start in range(0, len(messages), 500):
+                chunk = messages[start : start + 500]
+                wire.sendall(b"".join(map(self._frame, chunk)))
+                for _ in chunk:
+                    while not (line := lines.readline()).startswith(b"MSG"):
+                        assert line.startswith((b"INFO", b"PING")), line
+                    assert (reply := lines.readline()).startswith(b'{"stream"'), reply
+
+    def _frame(self, message):
+        address = f"{message.destination} {self.group}.confirm".encode()
+        if not (headers := message.headers_with_key()):
+            return b"PUB %s %d\r\n%s\r\n" % (address, len(message.body), message.body)
+        lines = [b"%s: %s\r\n" % (to_bytes(name), to_bytes(value)) for name, value in headers]
+        head = b"NATS/1.0\r\n%s\r\n" % b"".join(lines)
+        sizes = len(head), len(head) + len(message.body)
+        return b"HPUB %s %d %d\r\n%s%s\r\n" % (address, *sizes, head, message.body)
+
+    def held(self):
+        if consumer := self.consumer():
+            return consumer["num_pending"] + consumer["num_ack_pending"]
+        return self.api(f"STREAM.INFO.{self.source}")["state"]["messages"]
+
+    def read(self, destination):
+        found, sequence = [], 1
+        for stream in self.streams(destination):
+            while reply := self.api(
+                f"STREAM.MSG.GET.{stream}",
+                {"seq": sequence, "next_by_subj": destination},
+                missing_ok=True,
+            ):
+                stored = reply["message"]
+                lines = base64.b64decode(stored.get("hdrs", "")).split(b"\r\n")[1:-2]
+                pairs = [line.split(b": ", 1) for line in lines]
+                headers = [(name.decode(), value) for name, value in pairs]
+                body = base64.b64decode(stored.get("data", ""))
+                found.append(Outgoing(stored["subject"], body, headers=headers))
+                sequence = stored["seq"] + 1
+        return found
+
+    def wrong_password(self):
+        return {"url": self.url_at(self.proxy.port, password=WRONG_PASSWORD)}
+
+    def forbidden(self):
+        return {"url": self.url_at(self.proxy.port, user="blind")}
+
+    def delete_source(self):
+        self.api(f"CONSUMER.DELETE.{self.source}.{self.group}")
+
+    def close(self):
+        for stream in self.streams():
+            if self.group in stream:
+                self.api(f"STREAM.DELETE.{stream}")
+        with contextlib.suppress(OSError):
+            self.call(lambda client: client.close())
+        self._loop.call_soon_threadsafe(self._loop.stop)
+        self._thread.join()
+        self._loop.close()
+
+
+class NatsPush(NatsPull):
+    name = "nats-push"
+    options = {"mode": "push"}  # noqa: RUF012
+
+
+async def ignore(_error):
+    pass
+
+
+RIGS = [NatsPull, NatsPush]
