@@ -14,7 +14,6 @@ from typing import ClassVar
 from confluent_kafka import (
     OFFSET_BEGINNING,
     Consumer,
-    ConsumerGroupTopicPartitions,
     KafkaError,
     KafkaException,
     Producer,
@@ -165,13 +164,14 @@ class KafkaServer(Server):
         address = {"bootstrap.servers": f"{HOST}:{self.port}", "reconnect.backoff.max.ms": 500}
         return kind(address | {"logger": logging.getLogger(__name__)} | properties)
 
+    def committed(self, group, partitions):
+        """Not through `AdminClient`, which crashes the process if the coordinator is not ready."""
+        with self.client(Consumer, group_id=group, enable_auto_commit=False) as onlooker:
+            return onlooker.committed(partitions, timeout=5)
+
     def ready(self):
         """Once a group has a coordinator, which the first question also makes the broker create."""
-        if not accepts(self.port):
-            return False
-        with self.client(AdminClient) as admin:
-            asked = [ConsumerGroupTopicPartitions("probe")]
-            return admin.list_consumer_group_offsets(asked, request_timeout=5)["probe"].result()
+        return accepts(self.port) and self.committed("probe", [TopicPartition("probe", 0)])
 
 
 class Kafka(Rig):
@@ -293,13 +293,13 @@ class Kafka(Rig):
 
     def committed(self, topic=None):
         """The group's offsets by partition number; 0 where it has none."""
-        asked = [ConsumerGroupTopicPartitions(self.group, self.partitions(topic or self.source))]
+        asked = self.partitions(topic or self.source)
 
         def answered():
             with contextlib.suppress(KafkaException):
-                return self.admin.list_consumer_group_offsets(asked)[self.group].result()
+                return [self.server.committed(self.group, asked) if asked else []]
 
-        found = wait_until(answered, "the group's offsets", TIMEOUT).topic_partitions
+        [found] = wait_until(answered, "the group's offsets", TIMEOUT)
         return {each.partition: max(0, each.offset) for each in found}
 
     def members(self):

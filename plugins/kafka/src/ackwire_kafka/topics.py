@@ -31,7 +31,7 @@ def topic_fault(name: str) -> str | None:
 
 def pattern_fault(pattern: str) -> str | None:
     if unportable := _UNPORTABLE.search(pattern):
-        return f"the pattern {pattern} cannot use {unportable[0]}; use plain groups, and classes like [0-9]"
+        return f"the pattern {pattern} cannot use {unportable[0]}; it takes classes like [0-9]"
     try:
         re.compile(pattern)
     except re.error as error:
