@@ -1,0 +1,68 @@
+import asyncio
+import time
+
+import pytest
+
+from ackwire.testing import wait_until
+from tests.plugins.ops.support import check_with_promtool, logged, numbered
+
+
+def test_the_counts_are_what_was_published_and_promtool_accepts_them(queue, service, http):
+    queue.publish(*numbered(200), *numbered(3, "raise"))
+    table = logged(queue, retry={"attempts": 2, "delay": 0})
+    service({"ops": http.table, "subscribers": {"main": table}})
+    http.until_code("/readyz", 200)
+    http.until(handled=200, dead_letters=3, in_flight=0, backlog=0)
+    assert len(queue.dead_letters()) == 3
+    for name, count in {
+        "messages_received_total": 203,
+        "messages_handled_total": 200,
+        "retries_total": 3,
+        "dead_letters_total": 3,
+        "handler_duration_seconds_count": 206,
+        "messages_in_flight": 0,
+        "connected": 1,
+    }.items():
+        assert http.metric(name, subscriber="main") == count, name
+    assert http.metric("responses_total", verb="*ACK", code="0") == 203
+    assert http.metric("state", state="running") == http.metric("state") == 1
+    check_with_promtool(http.get("/metrics").text)
+
+
+def test_the_backlog_is_what_waits_at_the_broker(serve, http, store):
+    serve(prefetch=2).pause("main")
+    for body in numbered(10):
+        store.publish("in", body)
+    wait_until(lambda: http.metric("backlog_messages") + http.metric("messages_in_flight") == 10)
+    assert http.metric("backlog_messages") >= 8
+
+
+def test_labels_take_nothing_from_messages_and_any_name_is_escaped(serve, http, store):
+    name = 'a "b"\\\n{c}'
+    serve(lambda message: message.respond(message.text()) and message.ack(), name=name)
+    for body in numbered(50, "verb"):
+        store.publish("in", body)
+    wait_until(lambda: len(store.acked) == 50)
+    assert http.metric("responses_total", subscriber=name, verb="*UNKNOWN", code="-2") == 50
+    text = http.get("/metrics").text
+    assert "verb1" not in text.lower()
+    check_with_promtool(text)
+
+
+def sleeping():
+    time.sleep(0.03)
+
+
+async def awaiting():
+    await asyncio.sleep(0.03)
+
+
+@pytest.mark.parametrize("on_message", [sleeping, awaiting])
+def test_calls_at_the_same_time_are_each_timed_to_their_end(serve, http, store, on_message):
+    serve(on_message, concurrency=20)
+    for body in numbered(100):
+        store.publish("in", body)
+    http.until(handled=100)
+    assert http.metric("handler_duration_seconds_bucket", le="0.025") == 0
+    assert http.metric("handler_duration_seconds_bucket", le="300.0") == 100
+    assert http.metric("handler_duration_seconds_sum") >= 100 * 0.028
