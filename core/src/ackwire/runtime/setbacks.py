@@ -240,7 +240,12 @@ class Setbacks:
             if stream.acks is Acks.IN_ORDER and stream.window:
                 behind = len(stream._held) - max(min(stream.window, our_window) // 2, 1)
                 for message in itertools.islice(stream._held, max(behind, 0)):
-                    if message._phase == WAITING and message in self.waiting:
+                    if message._phase != WAITING or message not in self.waiting:
+                        continue
+                    if message.attempt == 1:  # Even so, it gets a second call: now.
+                        del self.waiting[message]
+                        self._lanes.wake(message)
+                    else:
                         self.withdraw(message)
                         self.give_up(message, message._past.error or AckwireError("held back"))
 
