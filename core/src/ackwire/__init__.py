@@ -18,11 +18,14 @@ from ackwire.errors import (
     StartRefused,
     Unavailable,
     VerbFailed,
+    describe,
+    printable,
 )
 from ackwire.secrets import redact
 
 if TYPE_CHECKING:
     from ackwire.broker import Broker
+    from ackwire.config import backoff
     from ackwire.dead_letters.browse import list_dead_letters, replay_dead_letters
     from ackwire.dead_letters.letters import DeadLetter
     from ackwire.discovery import open_broker
@@ -31,6 +34,7 @@ if TYPE_CHECKING:
     from ackwire.publisher import Publisher
     from ackwire.runtime.app import App, serve
     from ackwire.runtime.status import Status
+    from ackwire.spelling import unknown
     from ackwire.subscriber import Subscriber
 
 # These need pydantic or asyncio, so they load on first use and `import ackwire` stays light.
@@ -45,6 +49,8 @@ _LAZY = {
     "Publisher": "ackwire.publisher",
     "Status": "ackwire.runtime.status",
     "Subscriber": "ackwire.subscriber",
+    "backoff": "ackwire.config",
+    "unknown": "ackwire.spelling",
     "list_dead_letters": "ackwire.dead_letters.browse",
     "load_config": "ackwire.loading",
     "open_broker": "ackwire.discovery",
@@ -81,13 +87,17 @@ __all__ = [
     "Subscriber",
     "Unavailable",
     "VerbFailed",
+    "backoff",
+    "describe",
     "list_dead_letters",
     "load_config",
     "open_broker",
+    "printable",
     "read_extras",
     "redact",
     "replay_dead_letters",
     "serve",
+    "unknown",
 ]
 
 

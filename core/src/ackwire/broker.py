@@ -244,6 +244,8 @@ class Broker(ABC, Generic[OptionsT]):
     shares_work: bool = True
     """Whether processes with the same configuration split the messages between them."""
 
+    own_backlog: bool = False
+    """Whether `Depth.backlog` is this process's share alone, as with assigned partitions."""
     for_target: bool = False
     """Set by the core: the options were written for a `dead_letter` or `forward` table."""
 

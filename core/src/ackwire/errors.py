@@ -66,6 +66,11 @@ def describe(error: BaseException) -> str:
     return f"{type(error).__name__}: {text}" if text else type(error).__name__
 
 
+def printable(text: object) -> str:
+    """With control characters escaped: text from a message must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
 def as_broker_error(error: Exception, url: object) -> Exception:
     """Sort a socket's errors into those that connecting again may cure, and the others."""
     import ssl  # Here, to keep `import ackwire` light.

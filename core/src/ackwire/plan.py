@@ -152,6 +152,6 @@ class Plan:
         if (ours.scheme, ours.hosts, ours.path) != (theirs.scheme, theirs.hosts, theirs.path):
             return
         for source in self._sources:
-            if self.broker.matches(source, place.destination):
+            if all(one.matches(source, place.destination) for one in (self.broker, place.broker)):
                 problem = f"{place.destination!r} matches the source {source!r}, so it would loop"
                 raise self._fault(key, f"{problem}; name another destination")

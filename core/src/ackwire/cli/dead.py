@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING
 
 import click
 
+from ackwire.errors import printable
+
 if TYPE_CHECKING:
     from ackwire.plan import Plan
 
@@ -22,11 +24,6 @@ def _plan(file: Path, name: str) -> Plan:
     from ackwire import load_config
 
     return load_config(file, only=[name]).plans[name]
-
-
-def _shown(text: object) -> str:
-    """Text from a message must not steer the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 @click.group()
@@ -52,9 +49,9 @@ def list_(name: str, file: Path, limit: int, as_json: bool) -> None:
         body = letter.body[:_PREVIEW_BYTES].decode(errors="backslashreplace")
         more = f"... ({len(letter.body)} bytes)" if len(letter.body) > _PREVIEW_BYTES else ""
         click.echo(
-            _shown(f"{letter.dead_at} from {letter.source}{key}, attempts {letter.attempts}")
+            printable(f"{letter.dead_at} from {letter.source}{key}, attempts {letter.attempts}")
         )
-        click.echo(f"  error: {_shown(letter.error)}\n  body:  {_shown(body)}{more}")
+        click.echo(f"  error: {printable(letter.error)}\n  body:  {printable(body)}{more}")
     more = "; raise --limit to see if there are more" if len(letters) == limit else ""
     click.echo(f"{len(letters)} dead letter{'s' * (len(letters) != 1)}{more}", err=as_json)
 

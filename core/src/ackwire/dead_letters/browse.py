@@ -1,4 +1,7 @@
-"""Lists and replays dead letters on any broker, by subscribing to them for a moment."""
+"""Lists and replays dead letters on any broker, by subscribing to them for a moment.
+
+Both block, and a plugin may run an event loop for them. From async code, call them on a thread.
+"""
 
 import time
 from collections.abc import Iterable, Iterator, Sequence
@@ -61,7 +64,10 @@ class Visit:
         self.ledger.admit(messages, 0.0, None)  # type: ignore[arg-type]
 
     def fetches(self, consumer: Consumer) -> Iterator[list[Message]]:
-        """Until the window is full, or the broker has been quiet for a moment."""
+        """Until the window is full, or the broker has been quiet for a moment.
+
+        Both block, and a plugin may run an event loop for them. From async code, call them on a thread.
+        """
         began = quiet_since = renewed = time.monotonic()
         while (room := self.window - self.ledger.count) > 0:
             messages = consumer.poll(room, _POLL_SECONDS)
