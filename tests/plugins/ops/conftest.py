@@ -7,7 +7,7 @@ import pytest
 import ackwire
 from ackwire.testing.store import Store
 from tests.plugins.ops.support import Http, Service
-from tests.rigs.rabbitmq import RabbitClassic
+from tests.rigs.nats import NatsPull
 
 
 @pytest.fixture(autouse=True)
@@ -45,9 +45,9 @@ def serve(http, store):
 
 
 @pytest.fixture
-def queue(open_rig):
+def broker(open_rig):
     """A real broker whose subscribers compete."""
-    return open_rig(RabbitClassic)
+    return open_rig(NatsPull)
 
 
 @pytest.fixture

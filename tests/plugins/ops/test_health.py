@@ -82,17 +82,17 @@ def test_a_failed_subscriber_is_unhealthy_until_it_is_started_again(serve, http,
     assert http.get("/healthz").code == 200
 
 
-def test_readiness_follows_the_broker_and_health_does_not(queue, service, http):
-    running = service({"ops": http.table, "subscribers": {"main": logged(queue)}})
+def test_readiness_follows_the_broker_and_health_does_not(broker, service, http):
+    running = service({"ops": http.table, "subscribers": {"main": logged(broker)}})
     http.until_code("/readyz", 200)
-    queue.server.stop()
+    broker.server.stop()
     heartbeat = 10
     ((name, reason),) = reasons(http.until_code("/readyz", 503, timeout=heartbeat))
     assert name == "main" and "not connected to" in reason
     assert http.get("/healthz").code == 200
-    queue.server.start()
+    broker.server.start()
     http.until_code("/readyz", 200)
-    queue.publish("after")
+    broker.publish("after")
     http.until(handled=1)
     assert http.metric("reconnects_total") >= 1
     assert running.stop() == 0

@@ -7,13 +7,13 @@ from ackwire.testing import wait_until
 from tests.plugins.ops.support import check_with_promtool, logged, numbered
 
 
-def test_the_counts_are_what_was_published_and_promtool_accepts_them(queue, service, http):
-    queue.publish(*numbered(200), *numbered(3, "raise"))
-    table = logged(queue, retry={"attempts": 2, "delay": 0})
+def test_the_counts_are_what_was_published_and_promtool_accepts_them(broker, service, http):
+    broker.publish(*numbered(200), *numbered(3, "raise"))
+    table = logged(broker, hasty=True, retry={"attempts": 2, "delay": 0})
     service({"ops": http.table, "subscribers": {"main": table}})
     http.until_code("/readyz", 200)
     http.until(handled=200, dead_letters=3, in_flight=0, backlog=0)
-    assert len(queue.dead_letters()) == 3
+    assert len(broker.dead_letters()) == 3
     for name, count in {
         "messages_received_total": 203,
         "messages_handled_total": 200,

@@ -44,14 +44,14 @@ def test_a_bad_file_changes_nothing_and_a_good_one_can_change_the_token(service,
     assert http.post("/api/subscribers/main/pause", "a-new-token-for-the-tests").code == 200
 
 
-def test_pausing_stopping_and_reloading_under_load_lose_and_repeat_nothing(queue, service, http):
+def test_pausing_stopping_and_reloading_under_load_lose_and_repeat_nothing(broker, service, http):
     def document(concurrency):
-        table = logged(queue, concurrency=concurrency, params={"sleep": 0.002})
+        table = logged(broker, concurrency=concurrency, params={"sleep": 0.002})
         return {"ops": http.table, "subscribers": {"main": table}}
 
     def after_more_work(step):
         sent.extend(bodies := numbered(200, f"{len(sent)}-"))
-        queue.publish(*bodies)
+        broker.publish(*bodies)
         handled = len(running.log.bodies())
         running.until(lambda: len(running.log.bodies()) > handled)
         step()
@@ -69,4 +69,4 @@ def test_pausing_stopping_and_reloading_under_load_lose_and_repeat_nothing(queue
     http.until(handled=len(sent))
     assert running.stop() == 0
     assert sorted(running.log.bodies()) == sorted(sent)
-    queue.expect_held(0)
+    broker.expect_held(0)

@@ -7,6 +7,9 @@ import pytest
 from opentelemetry import trace
 from opentelemetry.proto.collector.trace.v1.trace_service_pb2 import ExportTraceServiceRequest
 from opentelemetry.proto.trace.v1.trace_pb2 import Span, Status
+from opentelemetry.sdk.trace import TracerProvider
+from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
 import ackwire
 from ackwire.testing import wait_until
@@ -133,13 +136,32 @@ def test_an_error_marks_the_span_without_its_password_and_still_counts(store, co
     assert len(store.held("main.dead")) == 1
 
 
-def test_a_process_exports_its_spans_and_its_handlers_before_it_ends(queue, service, collector):
-    (queue.folder / "traced.py").write_text(
+def test_a_payload_that_does_not_validate_is_named_as_such(store, collector, drain):
+    def on_message(payload: int):
+        pass
+
+    store.publish("in", b"{}")
+    drain(handler=SimpleNamespace(on_message=on_message))
+    assert [attributes(span)["error.type"] for span in collector.spans] == ["ValidationError"]
+
+
+def test_the_programs_own_provider_gets_the_spans(store, collector, drain, monkeypatch):
+    provider, exporter = TracerProvider(), InMemorySpanExporter()
+    provider.add_span_processor(SimpleSpanProcessor(exporter))
+    monkeypatch.setattr(trace, "get_tracer_provider", lambda: provider)
+    collector.table = {}
+    store.publish("in", b"")
+    drain(handler=SimpleNamespace(on_message=lambda: None))
+    assert [span.name for span in exporter.get_finished_spans()] == ["process in"]
+
+
+def test_a_process_exports_its_spans_and_its_handlers_before_it_ends(broker, service, collector):
+    (broker.folder / "traced.py").write_text(
         "from opentelemetry import trace\n"
         "def on_message(): trace.get_tracer('shop').start_span('charge').end()\n"
     )
-    queue.send([ackwire.Outgoing(queue.source, b"a", headers=traceparent(TRACES[0]))])
-    document = {"subscribers": {"main": logged(queue) | {"handler": "traced"}}}
+    broker.send([ackwire.Outgoing(broker.source, b"a", headers=traceparent(TRACES[0]))])
+    document = {"subscribers": {"main": logged(broker) | {"handler": "traced"}}}
     document["tracing"] = collector.table | {"service_name": "shop"}
     assert service(document, "--until-idle", "0.5").wait() == 0
     charge, process = collector.spans

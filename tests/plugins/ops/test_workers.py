@@ -27,7 +27,7 @@ def replace_first_worker(http, number=signal.SIGKILL, meanwhile=lambda: None):
     wait_until(replaced, "another worker", 60)
 
 
-def test_killing_a_worker_under_load_loses_nothing_and_no_count_goes_back(queue, service, http):
+def test_killing_a_worker_under_load_loses_nothing_and_no_count_goes_back(broker, service, http):
     def watch():
         now = [http.metric("messages_handled_total"), http.metric("handler_duration_seconds_count")]
         assert now[0] >= counts[0] and now[1] >= counts[1]
@@ -35,10 +35,10 @@ def test_killing_a_worker_under_load_loses_nothing_and_no_count_goes_back(queue,
         return now[0]
 
     counts, sent = [0, 0], numbered(600)
-    running = service(pool(http, logged(queue, prefetch=10, params={"sleep": 0.005})))
+    running = service(pool(http, logged(broker, hasty=True, prefetch=10, params={"sleep": 0.005})))
     http.until_code("/readyz", 200)
     first = pids(http)
-    queue.publish(*sent)
+    broker.publish(*sent)
     running.until(lambda: {one["pid"] for one in running.log.events("end")} == set(first))
     running.until(lambda: watch() > 50)
     replace_first_worker(http, meanwhile=watch)
@@ -48,7 +48,7 @@ def test_killing_a_worker_under_load_loses_nothing_and_no_count_goes_back(queue,
     check_with_promtool(http.get("/metrics").text)
     assert running.stop() == 0
     assert len(running.log.bodies()) <= len(sent) + 10
-    queue.expect_held(0)
+    broker.expect_held(0)
 
 
 def test_orders_and_reloads_reach_every_worker_and_those_that_come_later(service, http):
@@ -88,10 +88,10 @@ def test_a_frozen_worker_is_unhealthy_and_workers_end_with_their_parent(service,
     assert len(running.log.events("stop")) == 2
 
 
-def test_a_signal_to_the_whole_group_is_one_clean_stop(queue, service, http, tmp_path):
-    running = service(pool(http, logged(queue)))
+def test_a_signal_to_the_whole_group_is_one_clean_stop(broker, service, http, tmp_path):
+    running = service(pool(http, logged(broker)))
     http.until_code("/readyz", 200)
-    queue.publish("hold")
+    broker.publish("hold")
     running.until(lambda: running.log.bodies("begin"))
     os.killpg(running.pid, signal.SIGINT)
     assert "the process is stopping" in str(http.until_code("/readyz", 503))
@@ -99,16 +99,27 @@ def test_a_signal_to_the_whole_group_is_one_clean_stop(queue, service, http, tmp
     (tmp_path / "release").touch()
     assert running.wait() == 0
     assert (running.log.bodies(), len(running.log.events("start"))) == (["hold"], 2)
-    queue.expect_held(0)
+    broker.expect_held(0)
 
 
-def test_a_subscriber_that_fails_in_one_worker_ends_them_all(queue, service):
-    queue.publish("raise")
-    table = logged(queue, retry={"attempts": 1, "then": "stop"})
+def test_a_second_signal_ends_the_workers_at_once_and_loses_nothing(broker, service):
+    broker.publish("hold")
+    running = service({"workers": 2, "subscribers": {"main": logged(broker, hasty=True)}})
+    (call,) = running.until(lambda: running.log.events("begin"))
+    running.signal()
+    running.until(lambda: "stopping the workers" in running.output)
+    assert running.stop() == 1
+    wait_until(lambda: has_ended(call["pid"]), "the worker to end", timeout=15)
+    broker.expect_held(1)
+
+
+def test_a_subscriber_that_fails_in_one_worker_ends_them_all(broker, service):
+    broker.publish("raise")
+    table = logged(broker, retry={"attempts": 1, "then": "stop"})
     running = service({"workers": 2, "subscribers": {"main": table}})
     assert running.wait() == 1
     assert "stopping the other workers" in running.output
-    queue.expect_held(1)
+    broker.expect_held(1)
 
 
 def test_workers_that_end_by_themselves_are_not_replaced(service):

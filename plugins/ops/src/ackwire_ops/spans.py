@@ -1,6 +1,6 @@
 """Spans for handler calls and publishes, named by OpenTelemetry's messaging conventions."""
 
-import os
+import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -8,7 +8,7 @@ from typing import Any
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.exporter.otlp.proto.http.trace_exporter import OTLPSpanExporter
-from opentelemetry.sdk.resources import Resource
+from opentelemetry.sdk.resources import OTELResourceDetector, Resource
 from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Link, SpanKind, StatusCode
@@ -23,9 +23,7 @@ _W3C = TraceContextTextMapPropagator()
 _TRACE_HEADERS = frozenset(_W3C.fields)
 _MOST_LINKS = 128
 _MOST_ERROR_CHARACTERS = 1000
-_FLUSH_MILLISECONDS = 3000
-_EXPORT_SECONDS = 3.0
-"""A collector that is down must not hold up a stop for long."""
+_FLUSH_SECONDS = 3.0
 
 
 class Spans:
@@ -48,7 +46,10 @@ class Spans:
 
     def on_app_stop(self) -> None:
         if self._own:
-            self._own.force_flush(_FLUSH_MILLISECONDS)
+            # The SDK ignores a flush's timeout, so a collector that is down would hold up the stop.
+            flushing = threading.Thread(target=self._own.force_flush, daemon=True)
+            flushing.start()
+            flushing.join(_FLUSH_SECONDS)
 
     def wrap_call(self, subscriber: Subscriber) -> Callable[[Call], Call]:
         plan = self._app.config.plans[subscriber.name]
@@ -70,7 +71,9 @@ class Spans:
             ):
                 try:
                     yield
-                except Exception as error:
+                except Exception as raised:
+                    # A payload that does not validate comes wrapped, to say which message it was.
+                    error = next((one for one in raised.args if isinstance(one, Exception)), raised)
                     span.set_attribute("error.type", type(error).__qualname__)
                     span.set_status(StatusCode.ERROR, describe(error)[:_MOST_ERROR_CHARACTERS])
                     raise
@@ -112,11 +115,10 @@ class Spans:
 
 def _exporting_provider(settings: Tracing) -> TracerProvider:
     endpoint = settings.endpoint and str(settings.endpoint).rstrip("/").removesuffix("/v1/traces")
-    exporter = OTLPSpanExporter(
-        f"{endpoint}/v1/traces" if endpoint else None, timeout=_EXPORT_SECONDS
-    )
-    service = settings.service_name or os.environ.get("OTEL_SERVICE_NAME") or "ackwire"
-    provider = TracerProvider(resource=Resource.create({"service.name": service}))
+    exporter = OTLPSpanExporter(f"{endpoint}/v1/traces" if endpoint else None)
+    named = settings.service_name or OTELResourceDetector().detect().attributes.get("service.name")
+    resource = Resource.create({"service.name": named or "ackwire"})
+    provider = TracerProvider(resource=resource, shutdown_on_exit=False)
     provider.add_span_processor(BatchSpanProcessor(exporter))
     return provider
 

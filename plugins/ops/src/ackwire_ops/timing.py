@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 Call = Callable[[Any], Any]
 BOUNDS = (0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0)
+_QUICK = BOUNDS[0]
 
 
 class Timing(NamedTuple):
@@ -20,15 +21,16 @@ class Timing(NamedTuple):
 
 
 class Timer:
-    __slots__ = ("_quick", "_seconds", "_slow")
+    """The two wrappers repeat a few lines, to spare each message one more call."""
+
+    __slots__ = ("_calls", "_seconds")
 
     def __init__(self) -> None:
-        self._quick = 0
-        self._slow = list(Timing().calls)
+        self._calls = list(Timing().calls)
         self._seconds = 0.0
 
     def read(self) -> Timing:
-        return Timing((self._quick, *self._slow[1:]), self._seconds)
+        return Timing(tuple(self._calls), self._seconds)
 
     def wrap(self, call: Call) -> Call:
         def timed(subject: Any) -> Any:
@@ -38,11 +40,7 @@ class Timer:
             finally:
                 took = perf_counter() - began
                 self._seconds += took
-                # Only where calls are quick does the cost of a search matter.
-                if took <= 0.001:
-                    self._quick += 1
-                else:
-                    self._slow[bisect_left(BOUNDS, took)] += 1
+                self._calls[0 if took <= _QUICK else bisect_left(BOUNDS, took)] += 1
 
         return timed
 
@@ -54,9 +52,6 @@ class Timer:
             finally:
                 took = perf_counter() - began
                 self._seconds += took
-                if took <= 0.001:
-                    self._quick += 1
-                else:
-                    self._slow[bisect_left(BOUNDS, took)] += 1
+                self._calls[0 if took <= _QUICK else bisect_left(BOUNDS, took)] += 1
 
         return timed
