@@ -49,7 +49,7 @@ class NatsPull(Rig):
     name = "nats-pull"
     scheme = "nats"
     server_type = NatsServer
-    hasty_options = {"heartbeat": 1, "ack_wait": 2, "timeout": 3}  # noqa: RUF012
+    hasty_options = {"heartbeat": 1, "ack_wait": 2, "timeout": 3}
     patience = 3
     has_binary_headers = True
 
@@ -175,7 +175,7 @@ class NatsPull(Rig):
 
 class NatsPush(NatsPull):
     name = "nats-push"
-    options = {"mode": "push"}  # noqa: RUF012
+    options = {"mode": "push"}
 
 
 async def ignore(_error):

@@ -82,7 +82,7 @@ class RedisRig(Rig):
 
 class RedisPubSub(RedisRig):
     name = "redis-pubsub"
-    hasty_options = {"heartbeat": 1, "timeout": 3}  # noqa: RUF012
+    hasty_options = {"heartbeat": 1, "timeout": 3}
     patience = 3
     has_headers = has_keys = flags_redelivery = False
 
@@ -120,8 +120,8 @@ class RedisPubSub(RedisRig):
 
 class RedisStream(RedisRig):
     name = "redis-stream"
-    options = {"mode": "stream"}  # noqa: RUF012
-    hasty_options = {"heartbeat": 1, "lease": 2, "timeout": 3}  # noqa: RUF012
+    options = {"mode": "stream"}
+    hasty_options = {"heartbeat": 1, "lease": 2, "timeout": 3}
     patience = 3
     has_repeated_headers = has_binary_headers = True
 

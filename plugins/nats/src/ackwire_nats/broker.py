@@ -1,6 +1,7 @@
 """The declaration."""
 
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from ackwire.broker import (
@@ -13,7 +14,9 @@ from ackwire.broker import (
     Purpose,
     Reach,
     Subscription,
+    Url,
     Verb,
+    register_secret,
 )
 from ackwire_nats.connection import Connection
 from ackwire_nats.consumer import PullConsumer, PushConsumer
@@ -28,11 +31,14 @@ class NatsBroker(Broker[NatsOptions]):
     name = "NATS JetStream"
     options_model = NatsOptions
     verbs = VERBS
+    starter_options = (("create_stream", True),)
     fans_out = True
 
-    def __init__(self, *arguments: Any) -> None:
-        super().__init__(*arguments)
-        if self.url.path or self.url.query:
+    def __init__(self, url: Url, options: NatsOptions, folder: Path) -> None:
+        super().__init__(url, options, folder)
+        if url.username and url.password is None:
+            register_secret(url.username)  # It is a token.
+        if url.path or url.query:
             raise ConfigError("a NATS URL ends with its hosts; use source and options for the rest")
 
     def verbs_for(self, ack: str) -> Iterator[Verb]:
@@ -48,10 +54,11 @@ class NatsBroker(Broker[NatsOptions]):
             raise ConfigError(f"source {source!r}: {fault}")
 
     def derive(self, purpose: Purpose) -> "NatsBroker":
-        # The source's stream is not that of what the subscriber publishes.
-        plain: dict[str, Any] = {"stream": None, "create_stream": False, "subjects": []}
-        options = self.options.model_copy(update=plain | {"mode": "pull"})
-        return NatsBroker(self.url, options, self.folder)
+        changes: dict[str, Any] = {"mode": "pull"}
+        if not self.for_target:
+            # The source's stream is not that of what the subscriber publishes.
+            changes |= {"stream": None, "create_stream": False, "subjects": []}
+        return NatsBroker(self.url, self.options.model_copy(update=changes), self.folder)
 
     def dead_letter_destination(self, group: str, given: str | None) -> str:
         if given is None:

@@ -6,7 +6,6 @@ import json
 import re
 import ssl
 from collections.abc import Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
 import uvloop
@@ -81,16 +80,9 @@ class Connection:
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
-            return self._drive(work)
+            return self.loop.run_until_complete(work)
         except (errors.Error, OSError) as error:
             raise self.failure or _translated(error) from error
-
-    def _drive(self, work: Coroutine[Any, Any, T]) -> T:
-        if not _inside_a_loop():
-            return self.loop.run_until_complete(work)
-        # One thread cannot run two loops, and a blocking publish may come from async code.
-        with ThreadPoolExecutor(1) as elsewhere:
-            return elsewhere.submit(self.loop.run_until_complete, work).result()
 
     async def wait(self, timeout: float) -> None:
         """Until `wake`, a failure or a denial."""
@@ -152,7 +144,7 @@ class Connection:
         return api_result(request, reply)
 
     def close(self) -> None:
-        self._drive(self._close())
+        self.loop.run_until_complete(self._close())
         self.loop.close()
 
     async def _close(self) -> None:
@@ -172,14 +164,6 @@ def api_result(request: str, reply: bytes) -> dict[str, Any]:
             raise ConnectionLost(f"JetStream is unavailable: {error.get('description')}")
         raise ApiError(request, error)
     return result
-
-
-def _inside_a_loop() -> bool:
-    try:
-        asyncio.get_running_loop()
-    except RuntimeError:
-        return False
-    return True
 
 
 def _translated(error: Exception) -> BrokerError:

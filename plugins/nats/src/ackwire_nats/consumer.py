@@ -193,6 +193,9 @@ class NatsConsumer(Consumer):
         await self._send()
         async with asyncio.timeout(self._connection.options.timeout):
             await self._subscription.drain()  # type: ignore[no-untyped-call]
+        # This also clears our standing requests. A 2.9 server that finds one of them dead while
+        # redelivering holds that message back for ack_wait, and repeats another.
+        await self._connection.api(f"CONSUMER.INFO.{self._path}")
 
     def depth(self) -> Depth:
         info = self._info

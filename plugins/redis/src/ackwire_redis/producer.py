@@ -13,6 +13,7 @@ from ackwire_redis.streams import BODY
 _LONGEST_BODY_BYTES = 512 * 2**20
 _PIPELINE_BYTES = 2**20
 _COMMAND_BYTES = 256
+_TRACING = frozenset({"traceparent", "tracestate"})
 
 
 class RedisProducer(Producer):
@@ -67,7 +68,9 @@ class ChannelProducer(RedisProducer):
 
     def _command(self, message: Outgoing) -> Command:
         # A copy loses them instead: it could never be sent otherwise.
-        if (message.headers or message.key is not None) and message.origin is None:
+        if message.origin is None and any(
+            name not in _TRACING for name, _ in message.headers_with_key()
+        ):
             raise PublishError('Pub/Sub carries no key or headers; options.mode = "stream" does')
         return b"PUBLISH", message.destination.encode(errors="surrogateescape"), message.body
 

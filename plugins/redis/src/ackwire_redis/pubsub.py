@@ -28,6 +28,7 @@ _CHUNK_BYTES = 2**18
 _MOST_IN_A_CHUNK = 1024
 _CHUNKS_PER_POLL = 8
 _BACKLOG_WAIT_SECONDS = 0.005
+_SOCKET_WAIT_SECONDS = 0.25
 
 
 class ChannelMessage(Message):
@@ -46,7 +47,10 @@ class ChannelMessage(Message):
 
 
 class ChannelConsumer(Consumer):
-    interruptible = False
+    """redis-py cannot wait for the doorbell too, so `poll` picks the one that matters.
+
+    The runtime's own way with such a consumer would leave the socket unread while there is no room.
+    """
 
     def __init__(self, connection: Connection, subscription: Subscription, link: Link) -> None:
         self._connection, self._options, self._link = connection, connection.options, link
@@ -111,12 +115,12 @@ class ChannelConsumer(Consumer):
         if self._is_full():
             self._link.doorbell.wait(0 if room else timeout)
             return
-        heard = False
+        heard, patience = False, min(timeout, _SOCKET_WAIT_SECONDS)
         for _ in range(_CHUNKS_PER_POLL):
             replies: list[Any] = []
             wanted = self._chunk_length
             try:
-                self._connection.read_into(replies, wanted, 0 if waiting or heard else timeout)
+                self._connection.read_into(replies, wanted, 0 if waiting or heard else patience)
             finally:
                 self._keep(replies)
             heard = heard or bool(replies)

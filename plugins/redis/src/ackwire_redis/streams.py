@@ -32,6 +32,7 @@ BODY = b"body"
 _OVERDUE_MS = 2 * 365 * 86_400_000
 _UNUSED_NAME_MS = 3_600_000
 _CLAIM_EVERY_SECONDS = 1.0
+_REPLY_SECONDS = 0.002
 _CLOCK_SLACK_SECONDS = 0.005
 
 
@@ -148,6 +149,7 @@ class StreamConsumer(Consumer):
                 return claimed
             if self._read_overdue_at is None:
                 self._start_read(room, now)
+                timeout = max(timeout, _REPLY_SECONDS)
         elif now >= self._ping_at:
             self._ping_at = now + self._options.heartbeat
             self._commands.call("PING")
