@@ -94,9 +94,8 @@ def test_a_full_queue_refuses(rig, publisher):
 )
 def test_one_bad_message_does_not_cost_the_others(rig, publisher, fault):
     bad = Outgoing(**{"destination": rig.source, "body": b"bad"} | fault)
-    assert list(publisher.send([Outgoing(rig.source, b"a"), bad, Outgoing(rig.source, b"b")])) == [
-        1
-    ]
+    refused = publisher.send([Outgoing(rig.source, b"a"), bad, Outgoing(rig.source, b"b")])
+    assert list(refused) == [1]
     assert list(dict.fromkeys(bodies(rig, rig.source))) == [b"a", b"b"]
 
 

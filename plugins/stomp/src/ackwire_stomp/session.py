@@ -114,7 +114,8 @@ class Session:
         seconds = seconds or self._timeout
         progress, deadline = None, 0.0
         while not done():
-            if progress != (state := (len(self.awaited), self._transport.unwritten)):
+            state = (len(self.awaited), len(self.messages), self._transport.unwritten)
+            if progress != state:
                 progress, deadline = state, monotonic() + seconds
             if (left := deadline - monotonic()) <= 0:
                 self._failure = ConnectionLost(
