@@ -8,6 +8,7 @@ import pytest
 from ackwire.broker import Acks, Action, Effect, Message, Reach, Stream
 from ackwire.config import Retry
 from ackwire.contract import Settler
+from ackwire.runtime.answers import answer
 from ackwire.runtime.desk import Desk
 from ackwire.runtime.lanes import Lanes, ordering
 from ackwire.runtime.tally import Tally
@@ -127,7 +128,8 @@ class World:
         message = self.random.choice(candidates)
         cumulative = effect is Effect.ACK and self.random.random() < 0.5
         action = Action(effect, Reach.STREAM if cumulative else Reach.ONE)
-        accepted = self.desk.answer(message, action)
+        quick = effect is Effect.ACK and self.desk.ack_running(message, cumulative)
+        accepted = quick or answer(self.desk, message, action)
         assert message.stream.live or not accepted, "a verb on a stale message was accepted"
         if accepted and effect is Effect.ACK:
             earlier = [m for m in self.unanswered if m.stream is message.stream and cumulative]

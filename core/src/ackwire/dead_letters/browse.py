@@ -64,10 +64,7 @@ class Visit:
         self.ledger.admit(messages, 0.0, None)  # type: ignore[arg-type]
 
     def fetches(self, consumer: Consumer) -> Iterator[list[Message]]:
-        """Until the window is full, or the broker has been quiet for a moment.
-
-        Both block, and a plugin may run an event loop for them. From async code, call them on a thread.
-        """
+        """Until the window is full, or the broker has been quiet for a moment."""
         began = quiet_since = renewed = time.monotonic()
         while (room := self.window - self.ledger.count) > 0:
             messages = consumer.poll(room, _POLL_SECONDS)

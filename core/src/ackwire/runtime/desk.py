@@ -11,11 +11,12 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, NamedTuple
 
 from ackwire.config import Retry
-from ackwire.contract import Action, Effect, Reach, Settler
-from ackwire.errors import AckwireError, ConnectionLost, NotAnswered, Permanent
-from ackwire.message import BUFFERED, DONE, RUNNING, UNANSWERED, WAITING, Message
+from ackwire.contract import Settler
+from ackwire.errors import ConnectionLost, NotAnswered
+from ackwire.message import DONE, RUNNING, Message
+from ackwire.runtime import leaving
 from ackwire.runtime.lanes import Lanes
-from ackwire.runtime.ledger import RELEASE, Due, Ledger
+from ackwire.runtime.ledger import Due, Ledger
 from ackwire.runtime.setbacks import Setbacks
 from ackwire.runtime.tally import Tally
 from ackwire.runtime.venue import Seat
@@ -26,7 +27,6 @@ if TYPE_CHECKING:
     from ackwire.runtime.responder import Responder
 
 NOTHING = -1
-_ACK, _ONE = Effect.ACK, Reach.ONE
 
 
 class Confirmation(NamedTuple):
@@ -70,7 +70,7 @@ class Desk:
         self._supervisor_due = float("inf")
         self._wound_down: object = None
         self._confirmations: list[Confirmation] = []
-        self._renewals: list[Message] = []
+        self.renewals: list[Message] = []
         self._holds: set[str] = set()
         self._gated = bool(batch_wait)
         """Whether `take` must look further than the lanes."""
@@ -81,7 +81,7 @@ class Desk:
         self.last_work = clock()
 
     @contextmanager
-    def _change(self) -> Iterator[float]:
+    def change(self) -> Iterator[float]:
         """Any step off the usual path: afterwards, everyone concerned takes another look."""
         with self.lock:
             yield self._clock()
@@ -91,7 +91,7 @@ class Desk:
             self._gated = bool(self.stopping or paused or self._batch_wait)
             if self._idle and (self.stopping or self.lanes.may_have_work):
                 self._idle.pop().wake()
-            ring = self.driver_dozing or self.stopping or self._confirmations or self._renewals
+            ring = self.driver_dozing or self.stopping or self._confirmations or self.renewals
             alarm = self.stopping or self.setbacks.needs_attention(self._supervisor_due)
         if ring:
             self._ring_driver()
@@ -119,7 +119,7 @@ class Desk:
             if seat:
                 seat.wake()
             return
-        with self._change() as now:
+        with self.change() as now:
             for message in messages:
                 if message not in dismissed:
                     self.setbacks.line_up(message, postponed.get(message), now)
@@ -134,8 +134,8 @@ class Desk:
         """Take what is due. With `doze` and nothing due, the next answer rings the doorbell."""
         with self.lock:
             due = self.ledger.collect()
-            renewals = [message for message in self._renewals if not message._settled]
-            confirmations, self._confirmations, self._renewals = self._confirmations, [], []
+            renewals = [message for message in self.renewals if not message._settled]
+            confirmations, self._confirmations, self.renewals = self._confirmations, [], []
             held = self.ledger.count
             self.driver_dozing = not held or (doze and not (due.acks or due.actions))
             starved = bool(self._idle) and not (self.lanes.may_have_work or self.paused)
@@ -158,17 +158,17 @@ class Desk:
 
     def withhold(self, streams: Collection[Stream]) -> None:
         """Start no more calls for these streams."""
-        with self._change():
+        with self.change():
             for message in self.lanes.remove_if(lambda message: message.stream in streams):
                 self.setbacks.release([message])
 
     def retire(self, streams: Collection[Stream]) -> list[Message]:
         """End these epochs. Returns the messages whose answer had not been sent."""
-        with self._change():
+        with self.change():
             return self._drop(*self.ledger.retire([s for s in streams if not s._loose]))
 
     def lose(self, messages: Iterable[Message]) -> list[Message]:
-        with self._change():
+        with self.change():
             return self._drop(*self.ledger.lose(messages))
 
     def _drop(self, stale: list[Message], unsent: list[Message]) -> list[Message]:
@@ -178,7 +178,7 @@ class Desk:
         return unsent
 
     def set_intake(self, is_open: bool) -> None:
-        with self._change() as now:
+        with self.change() as now:
             self.intake_open = is_open
             self.last_work = now
 
@@ -262,7 +262,7 @@ class Desk:
                 self.driver_dozing = False
                 self._ring_driver()
             return job
-        with self._change() as now:
+        with self.change() as now:
             refused = [m for m in job if not m._settled and m._past.failed_refusal]
             for message in refused:
                 error = NotAnswered(message._past.failed_refusal)
@@ -280,7 +280,7 @@ class Desk:
             if message._settled:
                 continue
             if self._acks_itself or message._loose:
-                tally.runtime_acks += not message._loose
+                tally.acks += not message._loose
                 self.ledger.ack(message)
             else:
                 self.ledger.leave_unanswered(message)
@@ -291,7 +291,7 @@ class Desk:
         self, seat: Seat, verdict: Callable[[Setbacks, list[Message], float], Sequence[Message]]
     ) -> None:
         """End a call by a verdict on its unsettled messages. It returns those that succeeded."""
-        with self._change() as now:
+        with self.change() as now:
             unsettled = [message for message in seat.job if not message._settled]
             succeeded = verdict(self.setbacks, unsettled, now) if unsettled else ()
             self._returned(succeeded)
@@ -312,84 +312,31 @@ class Desk:
         seat.job = ()
 
     def ack_on_receipt(self, job: Sequence[Message], timeout: float) -> Future[None] | None:
-        with self._change():
+        with self.change():
             owed = [message for message in job if not (message._loose or message._settled)]
             for message in owed:
                 self.ledger.ack_on_receipt(message)
-            self._tally.runtime_acks += len(owed)
-            return self._confirm(owed, timeout) if owed else None
+            self._tally.acks += len(owed)
+            return self.confirmation(owed, timeout) if owed else None
 
-    def _confirm(self, messages: Sequence[Message], timeout: float) -> Future[None]:
+    def confirmation(self, messages: Sequence[Message], timeout: float) -> Future[None]:
         future: Future[None] = Future()
         self._confirmations.append(Confirmation(messages, timeout, future))
         return future
 
-    # Verbs, from any thread
-
-    def answer(self, message: Message, action: Action) -> bool | Future[None]:
-        """Carry out a verb. False if it is settled or not ours; a future if it must be awaited."""
-        if action.effect is _ACK and not action.confirm:
-            with self.lock:
-                if message._settled:
-                    return False
-                plain = message._phase == RUNNING and (
-                    action.reach is _ONE
-                    or (
-                        action.reach is Reach.STREAM
-                        and message._batch is None
-                        and not message.stream._unanswered
-                    )
-                )
-                if plain:
-                    self.ledger.ack(message)
-            if plain:
-                if self.driver_dozing:
-                    self.driver_dozing = False
-                    self._ring_driver()
-                return True
-        with self._change() as now:
-            if message._settled:
-                return False
-            if action.effect is Effect.RENEW:
-                message._past.renewed_at = now
-                self._renewals.append(message)
-                return True
-            covered = [] if action.reach is _ONE else self.ledger.covered_by(message, action)
-            covered.append(message)
-            for one in covered:
-                self._settle(one, action, now)
-            return self._confirm(covered, action.confirm) if action.confirm else True
-
-    def ack_all(self, messages: Sequence[Message]) -> None:
-        with self._change() as now:
-            for message in messages:
-                if message._phase == RUNNING and not message._settled:
-                    self.ledger.ack(message)
-                elif not message._settled:
-                    self._settle(message, Action(_ACK), now)
-
-    def _settle(self, message: Message, action: Action, now: float) -> None:
-        if message._phase == UNANSWERED:
-            self.ledger.take_up(message)
-            message._phase = DONE
-        elif message._phase in (BUFFERED, WAITING):
-            self.setbacks.withdraw(message)
-        if action.effect is _ACK:
-            self.ledger.ack(message)
-        elif action.effect is Effect.REQUEUE:
-            self.setbacks.requeue(message, action, now)
-        elif action.effect is Effect.REDELIVER:
-            self.setbacks.redeliver(message, action, now, self.stopping)
-        elif action.effect is Effect.DEAD_LETTER:
-            self.setbacks.bury(message, Permanent("terminated by the handler"))
-        else:
-            self.ledger.refuse(message, action)
-
-    def note_failed_refusal(self, message: Message, reason: str) -> None:
+    def ack_running(self, message: Message, cumulative: bool) -> bool:
+        """The usual verb, the short way. False if it needs `answers.answer`."""
         with self.lock:
-            if not message._settled and message._phase in (RUNNING, UNANSWERED):
-                message._past.failed_refusal = reason
-                self.ledger.take_up(message)
+            if message._phase != RUNNING or message._settled or message._loose:
+                return False
+            if cumulative and (message._batch is not None or message.stream._unanswered):
+                return False
+            self.ledger.ack(message)
+            self._tally.acks += 1
+        if self.driver_dozing:
+            self.driver_dozing = False
+            self._ring_driver()
+        return True
 
     # The supervisor's side
 
@@ -410,17 +357,17 @@ class Desk:
 
     def burials_ended(self, stored: Iterable[Message], failed: Iterable[Message]) -> list[Message]:
         """Returns the messages that are acknowledged now."""
-        with self._change() as now:
+        with self.change() as now:
             self.last_work = now
             for message in failed:
                 self.setbacks.burial_failed(message, now, self.stopping)
             acked = [m for m in stored if self.setbacks.buried(m) and not m._loose]
-            self._tally.runtime_acks += len(acked)
+            self._tally.acks += len(acked)
             return acked
 
     def hold(self, reason: str, held: bool) -> None:
         """Start no call until this reason is lifted."""
-        with self._change():
+        with self.change():
             (self._holds.add if held else self._holds.discard)(reason)
         self._ring_driver()
 
@@ -437,7 +384,7 @@ class Desk:
 
     def stop(self, after: int = NOTHING) -> None:
         """Start no call but for arrivals up to `after`, and for what cannot go back."""
-        with self._change():
+        with self.change():
             self._cutoff = min(self._cutoff, after) if self.stopping else after
             if not self.stopping:
                 self.stopping = True
@@ -458,24 +405,7 @@ class Desk:
         if state == self._wound_down:
             return
         self._wound_down = state
-
-        def must_leave(message: Message) -> bool:
-            if message._loose:
-                return out_of_time or message._phase == WAITING
-            return message._seq > self._cutoff
-
-        self._evict(self.setbacks.cancel_postponed() + self.lanes.remove_if(must_leave))
-        # A retry within the batch is not waited for. It holds up its lane to the end.
-        for message in [m for m in self.setbacks.waiting if m._phase == WAITING]:
-            del self.setbacks.waiting[message]
-
-    def _evict(self, messages: Iterable[Message]) -> None:
-        for message in messages:
-            if message._loose:
-                error = message._past.error or AckwireError("the subscriber stopped first")
-                self.setbacks.bury(message, error)
-            else:
-                self.setbacks.release([message])
+        leaving.clear_lanes(self.lanes, self.setbacks, self._cutoff, out_of_time)
 
     def _drained(self) -> bool:
         if self.lanes.may_have_work and self.paused:
@@ -483,23 +413,9 @@ class Desk:
         return not (self.intake_open or self.setbacks.burying or self.calls())
 
     def abandon_calls(self) -> None:
-        """Time is up. What is still running goes unacknowledged, whatever it does later."""
-        with self._change():
-            running = [m for job in self.calls() for m in job if not m._settled]
-            for message in running:
-                if message._loose:
-                    self.setbacks.bury(message, AckwireError("still running at stop_timeout"))
-                else:
-                    message._settled = message._past.stale = True
+        with self.change():
+            leaving.abandon([message for job in self.calls() for message in job], self.setbacks)
 
     def release_all(self) -> None:
-        """The last step: everything that is still held, and not running, goes back."""
         with self.lock:
-            self.lanes.remove_if(lambda message: True)
-            answered = {message for _, message in self.ledger.actions}
-            for message in list(self.ledger.held()):
-                idle = message._phase != RUNNING and message not in answered
-                if idle and not (message._acked or message._loose):
-                    message._phase = DONE
-                    self.setbacks.forget([message])
-                    self.ledger.refuse(message, RELEASE)
+            leaving.release_the_rest(self.ledger, self.lanes, self.setbacks)

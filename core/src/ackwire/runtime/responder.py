@@ -10,6 +10,7 @@ from ackwire.contract.verbs import STOPS
 from ackwire.contract.vocabulary import Order, Vocabulary
 from ackwire.errors import describe
 from ackwire.message import Message
+from ackwire.runtime.answers import ack_all, answer, note_failed_refusal
 from ackwire.runtime.desk import NOTHING, Desk
 from ackwire.runtime.hooks import Hooks
 from ackwire.runtime.tally import Tally
@@ -21,6 +22,7 @@ _START = Vocabulary(
     ],
     "on_start",
 )
+_SIMPLE_ACKS = (Action(Effect.ACK), Action(Effect.ACK, Reach.STREAM))
 # The driver may be in the middle of a turn before it takes up a confirmation.
 _CONFIRM_GRACE = 1.0
 
@@ -41,12 +43,21 @@ class Responder:
         self._counts = tally.responses
         self._stop = stop
         self._stop_verb: dict[str, str] = {}
+        self._quick_acks: frozenset[str] = frozenset()
+        self._cumulative = False
+        ack = self._plain["*ACK"].action if "*ACK" in self._plain else None
+        if ack and ack in _SIMPLE_ACKS and not hooks.hears_responses:
+            self._quick_acks = frozenset(("*ACK", "ACK", "*ack", "ack"))
+            self._cumulative = ack.reach is not Reach.ONE
         self.starting = False
         self.start_refusal: str | None = None
 
     def respond(self, message: Message, verb: str, params: tuple[object, ...]) -> Code:
-        order = None if params or type(verb) is not str else self._plain.get(verb)
-        return self._give(message, order or self._vocabulary.read(verb, params))
+        if params or type(verb) is not str:
+            return self._give(message, self._vocabulary.read(verb, params))
+        if verb in self._quick_acks and self._desk.ack_running(message, self._cumulative):
+            return NORMAL
+        return self._give(message, self._plain.get(verb) or self._vocabulary.read(verb, params))
 
     def spell(self, message: Message, verb: str, **keywords: object) -> Code:
         return self._give(message, self._vocabulary.read_keywords(verb, keywords))
@@ -59,7 +70,7 @@ class Responder:
             return self._give(messages[-1], order)
         plain_ack = action is not None and action.effect is Effect.ACK and not action.confirm
         if plain_ack and not (self._hooks.hears_responses or self._reaches_back(action)):
-            self._desk.ack_all(unsettled)
+            ack_all(self._desk, unsettled)
             self._counts[verb, 0] += len(unsettled)
             lost = any(message._history and message._history.stale for message in messages)
             return order.failed if lost else NORMAL
@@ -79,6 +90,8 @@ class Responder:
         self, message: Message, verb: str, params: tuple[object, ...]
     ) -> Coroutine[Any, Any, Code]:
         """Acts at the call, so that a forgotten `await` cannot turn a refusal into an ack."""
+        if not params and isinstance(verb, str) and verb in self._quick_acks:
+            return _given(self.respond(message, verb, params))
         order = self._vocabulary.read(verb, params)
         return self._aconclude(message, order, self._begin(message, order))
 
@@ -92,7 +105,7 @@ class Responder:
 
     def _give(self, message: Message, order: Order) -> Code:
         begun = self._begin(message, order)
-        if begun is NORMAL or isinstance(begun, Code):
+        if isinstance(begun, Code):
             return begun
         return self._conclude(message, order, begun, _patience(order))
 
@@ -109,20 +122,17 @@ class Responder:
         if action is None:
             if order.refuses and not message._loose:
                 reason = f"{order.verb} got {order.code}: {order.reason}"
-                self._desk.note_failed_refusal(message, reason)
+                note_failed_refusal(self._desk, message, reason)
             return self._report(message, order, order.code, False, order.reason)
-        if action.effect is not _ACK and action.effect in STOPS:
+        if action.effect in STOPS:
             return self._stop_by(order, message)
         if message._loose:
-            if action.effect is _ACK:
-                self._desk.ack_all([message])
+            if action.effect is Effect.ACK:
+                ack_all(self._desk, [message])
             return self._report(message, order, NORMAL, False, "the broker expects no answer")
-        outcome = self._desk.answer(message, action)
+        outcome = answer(self._desk, message, action)
         if outcome is True:
-            if self._hooks.hears_responses:
-                return self._report(message, order, NORMAL, True)
-            self._counts[order.verb, 0] += 1
-            return NORMAL
+            return self._report(message, order, NORMAL, True)
         if outcome is False:
             stale = message._history and message._history.stale
             reason = "the message is no longer ours" if stale else "the message is already settled"
@@ -178,7 +188,8 @@ class Responder:
         return code
 
 
-_ACK = Effect.ACK
+async def _given(code: Code) -> Code:
+    return code
 
 
 def _patience(order: Order) -> float:

@@ -218,7 +218,7 @@ class Setbacks:
 
     def release(self, messages: Iterable[Message]) -> None:
         for message in messages:
-            self.waiting.pop(message, None)
+            self.forget([message])
             message._phase = DONE
             self._ledger.refuse(message, RELEASE)
 

@@ -116,8 +116,8 @@ class Supervisor:
             idle_since = max(desk.last_work, desk.setbacks.expected_until)
         idle = connected and not (busy or self._paused)
         responses = dict(tally.responses)
-        if tally.runtime_acks:
-            responses["*ACK", 0] = responses.get(("*ACK", 0), 0) + tally.runtime_acks
+        if tally.acks:
+            responses["*ACK", 0] = responses.get(("*ACK", 0), 0) + tally.acks
         ended = self.ended.done()
         return Status(
             *identity,

@@ -9,7 +9,8 @@ class Tally:
     received: int = 0
     called: int = 0
     handled: int = 0
-    runtime_acks: int = 0
+    acks: int = 0
+    """Successful acks that `responses` leaves out, because counting there costs more."""
     retries: int = 0
     dead_letters: int = 0
     reconnects: int = 0
