@@ -1,5 +1,8 @@
 """The conformance suite on every rig."""
 
+from importlib.metadata import entry_points
+from pathlib import Path
+
 import pytest
 
 from ackwire.testing.conformance import Conformance
@@ -12,6 +15,12 @@ def test_every_rig_is_collected(plugin):
     assert rigs
     assert all(rig.declared().name for rig in rigs)
     assert set(rigs) <= set(all_rigs())
+
+
+def test_every_built_in_broker_has_a_rig():
+    modules = {point.module for point in entry_points(group="ackwire.brokers")}
+    built_in = {path.name for path in Path(__file__).parents[2].glob("plugins/*/src/*")} & modules
+    assert {f"ackwire_{plugin}" for plugin in PLUGINS} == built_in
 
 
 class OnRig:
