@@ -93,3 +93,11 @@ def test_a_file_of_a_newer_format_is_refused_untouched(filed):
     with pytest.raises(ackwire.BrokerRefused, match="newer"):
         ackwire.replay_dead_letters(filed.plan)
     assert filed.path.read_text() == text
+
+
+def test_a_shared_destination_shows_each_its_own_even_after_renaming(memory):
+    for name, source in (("main", "old"), ("other", "elsewhere"), ("former name", "q")):
+        headers = {"ackwire-subscriber": name, "ackwire-source": source}
+        memory.store.publish("main.dead", name, headers=headers)
+    assert ackwire.replay_dead_letters(plan_of(memory)) == 2
+    assert memory.dead == [b"other"]

@@ -72,11 +72,11 @@ def test_async_with_runs_async_hooks_on_the_callers_loop(memory, async_handler):
         async with memory.serve("mine", on_message=note if async_handler else nothing, **hooks):
             assert len(loops) == 1
             assert signal.getsignal(signal.SIGTERM) is before
+            memory.publish(b"a")
             await asyncio.to_thread(wait_until, lambda: memory.acked)
         assert set(loops) == {(asyncio.get_running_loop(), "mine")}
         assert len(loops) == 2 + async_handler
 
-    memory.publish(b"a")
     asyncio.run(main())
 
 

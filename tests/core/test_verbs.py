@@ -5,6 +5,7 @@ import threading
 import pytest
 
 import ackwire
+from ackwire.runtime.driver import Driver
 from ackwire.testing import wait_until
 
 RABBIT = {"like": "amqp"}
@@ -238,3 +239,32 @@ def test_on_response_hears_the_handlers_verbs_and_the_runtimes(memory, is_async)
         (b"b", "*ACK", (), 0, True, False),
     ]
     assert app.status()["main"].responses == {("*ACK", 0): 2, ("*ACK", -3): 1}
+
+
+def test_acknowledging_a_batch_leaves_out_a_refusal_that_failed(memory):
+    def on_batch(messages):
+        for message in messages:
+            if message.body == b"b":
+                message.respond("*NACK", "oops")
+        messages.ack()
+
+    memory.publish(b"a", b"b", b"c")
+    with memory.serve(on_batch=on_batch):
+        wait_until(lambda: not memory.held())
+    assert memory.dead == [b"b"]
+
+
+def test_a_retry_that_blocks_an_in_order_stream_gets_one_more_call(memory, monkeypatch):
+    opening = Driver.open_stream
+    monkeypatch.setattr(Driver, "open_stream", lambda link, acks: opening(link, acks, window=4))
+    attempts = []
+
+    def on_message(message):
+        if message.body == b"0":
+            attempts.append(message.attempt)
+            raise ValueError
+
+    memory.publish(*range(5))
+    with memory.serve(on_message=on_message, options={"acks": "in_order"}, retry={"delay": 60}):
+        wait_until(lambda: not memory.held())
+    assert (attempts, memory.dead) == ([1, 2], [b"0"])

@@ -47,7 +47,7 @@ class Handler:
         main = "on_batch" if self.batches else "on_message"
         self.parameters = tuple(parameters[main])
         function = self._functions[main]
-        self.is_async = any(map(inspect.iscoroutinefunction, (function, inspect.unwrap(function))))
+        self.is_async = inspect.iscoroutinefunction(function)
         self.parse_payload = self._parser(function, parameters[main].get(_HOOKS[main][1]))
 
     def instantiate(self) -> pluggy.PluginManager:

@@ -11,6 +11,7 @@ from ackwire.broker import Acks, Consumer, Doorbell, Message, Stream, Subscripti
 from ackwire.config import MOST_PREFETCH
 from ackwire.dead_letters.letters import (
     DEAD_AT,
+    SOURCE,
     SUBSCRIBER,
     DeadLetter,
     revived,
@@ -115,8 +116,11 @@ def _visiting(plan: Plan, window: int) -> Iterator[tuple[Visit, Consumer]]:
 
 
 def _is_for(plan: Plan, letter: Message) -> bool:
-    """Several subscribers may share a destination."""
-    return bool(letter.headers.get(SUBSCRIBER, plan.name) == plan.name)
+    """Several subscribers may share a destination, and one may have been renamed."""
+    if letter.headers.get(SUBSCRIBER, plan.name) == plan.name:
+        return True
+    origin = str(letter.headers.get(SOURCE))
+    return any(plan.broker.matches(source, origin) for source in plan.subscription.sources)
 
 
 def list_dead_letters(plan: Plan, limit: int = 100) -> list[DeadLetter]:

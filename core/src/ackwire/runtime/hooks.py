@@ -21,6 +21,7 @@ from ackwire.runtime.venue import Venue
 RUNTIME_ACK = Response("*ACK", (), NORMAL, True)
 _log = logging.getLogger("ackwire")
 _MOST_QUEUED = 10_000
+_MOST_ERROR_CHARACTERS = 10_000
 
 
 class Hooks:
@@ -101,7 +102,7 @@ class Hooks:
             future.add_done_callback(self._responses.discard)
 
     def record(self, error: BaseException, message: Message | None, *, trace: bool) -> None:
-        text = describe(error)
+        text = describe(error)[:_MOST_ERROR_CHARACTERS]
         self._tally.errors.append((time.time(), text))
         trace = trace and not isinstance(error, AckwireError)
         self.log(message).error("%s", text, exc_info=error if trace else None)

@@ -68,6 +68,8 @@ class Responder:
         unsettled = [message for message in messages if not message._settled]
         if not unsettled:
             return self._give(messages[-1], order)
+        if not order.refuses:
+            unsettled = [m for m in unsettled if not (m._history and m._history.failed_refusal)]
         plain_ack = action is not None and action.effect is Effect.ACK and not action.confirm
         if plain_ack and not (self._hooks.hears_responses or self._reaches_back(action)):
             ack_all(self._desk, unsettled)
