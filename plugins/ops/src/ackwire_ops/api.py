@@ -17,8 +17,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from ackwire import AckwireError, ConfigError, list_dead_letters, replay_dead_letters
-from ackwire.spelling import unknown
+from ackwire import AckwireError, ConfigError, list_dead_letters, replay_dead_letters, unknown
 from ackwire_ops import documents
 from ackwire_ops.documents import answer, refusal
 from ackwire_ops.guard import has_token, require_token

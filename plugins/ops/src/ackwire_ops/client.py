@@ -8,8 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote, urlencode, urlsplit
 
-from ackwire import AckwireError, ConfigError, read_extras
-from ackwire.errors import describe
+from ackwire import AckwireError, ConfigError, describe, printable, read_extras
 
 _CONNECT_SECONDS = 10.0
 _CONNECTIONS = {"http": http.client.HTTPConnection, "https": http.client.HTTPSConnection}
@@ -59,8 +58,3 @@ class Client:
             reason = document.get("error") if isinstance(document, dict) else None
             raise AckwireError(printable(reason or f"{self._url} answered {response.status}"))
         return document
-
-
-def printable(text: object) -> str:
-    """One line that cannot steer the terminal."""
-    return "".join(c if c.isprintable() else " " for c in str(text))

@@ -11,6 +11,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
+from ackwire import printable
+
 if TYPE_CHECKING:
     from ackwire_ops.client import Client
 
@@ -50,8 +52,6 @@ def _with_client(command: Callable[..., None]) -> Callable[..., None]:
 @_with_client
 def status(client: Client, as_json: bool) -> None:
     """Show the running subscribers. Exits with 1 unless all are healthy and ready."""
-    from ackwire_ops.client import printable
-
     document = client.call("GET", "subscribers", timeout=_STATUS_SECONDS)
     for line in [json.dumps(document)] if as_json else _lines(document):
         click.echo(printable(line))

@@ -11,8 +11,7 @@ from concurrent.futures import Future
 from contextlib import ExitStack
 from dataclasses import dataclass
 
-from ackwire import Config, Status
-from ackwire.config import backoff
+from ackwire import Config, Status, backoff
 from ackwire_ops.channel import Briefing, Order
 from ackwire_ops.child import Child
 from ackwire_ops.reloading import Reloader

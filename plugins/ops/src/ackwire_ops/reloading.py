@@ -5,8 +5,7 @@ import logging
 import signal
 import threading
 
-from ackwire import AckwireError, Config, ConfigError
-from ackwire.errors import describe
+from ackwire import AckwireError, Config, ConfigError, describe
 from ackwire_ops.view import Runner
 
 _log = logging.getLogger("ackwire")

@@ -14,8 +14,7 @@ from opentelemetry.sdk.trace.export import BatchSpanProcessor
 from opentelemetry.trace import Link, SpanKind, StatusCode
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 
-from ackwire import App, Message, Outgoing, Subscriber
-from ackwire.errors import describe
+from ackwire import App, Message, Outgoing, Subscriber, describe
 from ackwire_ops.settings import Tracing
 from ackwire_ops.timing import Call
 

@@ -14,7 +14,7 @@ from queue import SimpleQueue
 from types import FrameType
 from typing import TYPE_CHECKING
 
-from ackwire.errors import describe
+from ackwire import describe
 from ackwire_ops.channel import CHANNEL_VARIABLE, Briefing, Order, Report
 
 if TYPE_CHECKING:
