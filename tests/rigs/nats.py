@@ -10,7 +10,6 @@ import threading
 import nats
 
 from ackwire import Outgoing
-from ackwire.broker import to_bytes
 from tests.rigs.base import WRONG_PASSWORD, Rig
 from tests.rigs.server import HOST, Server, program
 
@@ -51,7 +50,6 @@ class NatsPull(Rig):
     server_type = NatsServer
     hasty_options = {"heartbeat": 1, "ack_wait": 2, "timeout": 3}
     patience = 3
-    has_binary_headers = True
 
     _loop = _client = _server_pid = None
 
@@ -109,27 +107,21 @@ class NatsPull(Rig):
             self.add_stream(destination.replace(".", "_"), destination)
 
     def send(self, messages):
-        """On a bare socket, because nats-py cannot send every header that other clients can."""
-        with socket.create_connection((HOST, self.server.port), timeout=60) as wire:
-            wire.sendall(b'CONNECT {"verbose":false,"headers":true,"no_responders":true}\r\n')
-            wire.sendall(b"SUB %s.confirm 1\r\n" % self.group.encode())
-            lines = wire.makefile("rb")
-            for start in range(0, len(messages), 500):
-                chunk = messages[start : start + 500]
-                wire.sendall(b"".join(map(self._frame, chunk)))
+        async def publish(client):
+            confirmations = await client.subscribe(client.new_inbox())
+            for start in range(0, len(messages), 1000):
+                chunk = messages[start : start + 1000]
+                for message in chunk:
+                    headers = dict(message.headers_with_key()) or None
+                    await client.publish(
+                        message.destination, message.body, confirmations.subject, headers
+                    )
                 for _ in chunk:
-                    while not (line := lines.readline()).startswith(b"MSG"):
-                        assert line.startswith((b"INFO", b"PING")), line
-                    assert (reply := lines.readline()).startswith(b'{"stream"'), reply
+                    reply = await confirmations.next_msg(60)
+                    assert reply.data.startswith(b'{"stream"'), reply
+            await confirmations.unsubscribe()
 
-    def _frame(self, message):
-        address = f"{message.destination} {self.group}.confirm".encode()
-        if not (headers := message.headers_with_key()):
-            return b"PUB %s %d\r\n%s\r\n" % (address, len(message.body), message.body)
-        lines = [b"%s: %s\r\n" % (to_bytes(name), to_bytes(value)) for name, value in headers]
-        head = b"NATS/1.0\r\n%s\r\n" % b"".join(lines)
-        sizes = len(head), len(head) + len(message.body)
-        return b"HPUB %s %d %d\r\n%s%s\r\n" % (address, *sizes, head, message.body)
+        self.call(publish)
 
     def held(self):
         if consumer := self.consumer():

@@ -77,6 +77,10 @@ class Connection:
             )
         except errors.NoServersError as error:
             raise self._cause or error from None
+        except ConnectionResetError as error:
+            # Under TLS 1.3 this may be all that a client hears of a refusal.
+            hint = "if it uses TLS, it may want a client certificate"
+            raise ConnectionLost(f"NATS hung up during the handshake; {hint}") from error
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         try:
@@ -123,19 +127,23 @@ class Connection:
         """Return once the server has read all that was published."""
         # The client's ping would overtake what it has not written yet.
         await asyncio.sleep(0)
-        await self.client.flush(timeout)  # type: ignore[arg-type]
+        await self.until(self.client.flush(timeout))  # type: ignore[arg-type]
+        self.check()
 
     async def request(self, subject: str, body: bytes, timeout: float) -> bytes:
-        """As the client's own, which would wait out its timeout after a denial or a disconnect."""
-        reply = self.loop.create_task(self.client.request(subject, body, timeout))
-        reply.add_done_callback(self.wake)
+        return (await self.until(self.client.request(subject, body, timeout))).data
+
+    async def until(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await a call of the client, which by itself would wait on after a denial or disconnect."""
+        task = self.loop.create_task(work)
+        task.add_done_callback(self.wake)
         try:
-            while not reply.done():
+            while not task.done():
                 self.check_permissions()
-                await self.wait(timeout)
-            return reply.result().data
+                await self.wait(self.options.timeout)
+            return task.result()
         finally:
-            reply.cancel()
+            task.cancel()
 
     async def api(self, request: str, body: object = None) -> dict[str, Any]:
         """Ask JetStream. nats-py's typed manager drops fields and matches that are needed here."""

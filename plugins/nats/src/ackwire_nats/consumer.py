@@ -1,7 +1,6 @@
 """Consuming from a durable consumer, by pull or by push. Acks are always explicit on the wire."""
 
 import asyncio
-import base64
 import json
 import time
 from abc import abstractmethod
@@ -24,7 +23,7 @@ from ackwire.broker import (
     Message,
     Subscription,
 )
-from ackwire_nats.connection import ApiError, Connection, api_result
+from ackwire_nats.connection import Connection, api_result
 from ackwire_nats.message import NatsMessage
 from ackwire_nats.topology import SECOND, bind
 
@@ -40,7 +39,6 @@ class NatsConsumer(Consumer):
         self._connection, self._client, self._link = connection, connection.client, link
         self._stream = link.open_stream(Acks.ANY_ORDER)
         self._arrived: list[Message] = []
-        self._garbled: list[Msg] = []
         self._outbox: list[tuple[bytes, Sequence[Message]]] = []
         self._last_delay_ends = 0.0
         self._stopped = False
@@ -77,8 +75,6 @@ class NatsConsumer(Consumer):
             return
         if not self._arrived:
             self._connection.wake()
-        if delivery.headers and "\ufffd" in "".join(delivery.headers.values()):
-            self._garbled.append(delivery)
         tokens = delivery.reply.split(".")
         deliveries = tokens[4 if len(tokens) == 9 else 6]
         self._arrived.append(NatsMessage(delivery.data, delivery, self._stream, deliveries != "1"))
@@ -120,28 +116,9 @@ class NatsConsumer(Consumer):
                 await connection.wait(timeout)
             finally:
                 connection.loop.remove_reader(doorbell)
-        await self._restore_headers()
         # A denied ack has no reply of its own, and would lead to endless redelivery.
         connection.check_permissions()
         connection.check()
-
-    async def _restore_headers(self) -> None:
-        """nats-py replaces bytes that are not UTF-8, so fetch the stored headers of such a one."""
-        while self._garbled:
-            delivery = self._garbled.pop()
-            request = f"STREAM.MSG.GET.{delivery.metadata.stream}"
-            try:
-                found = await self._connection.api(
-                    request, {"seq": delivery.metadata.sequence.stream}
-                )
-            except ApiError as error:
-                self._link.report(error)
-                continue
-            headers: dict[str, Any] = delivery.headers or {}
-            for line in base64.b64decode(found["message"]["hdrs"]).split(b"\r\n"):
-                name, _, value = line.partition(b":")
-                if (known := name.strip().decode("latin-1")) in headers:
-                    headers[known] = value.strip()
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
         self._outbox.append((b"", messages))
@@ -191,8 +168,7 @@ class NatsConsumer(Consumer):
 
     async def _drain(self) -> None:
         await self._send()
-        async with asyncio.timeout(self._connection.options.timeout):
-            await self._subscription.drain()  # type: ignore[no-untyped-call]
+        await self._connection.until(self._subscription.drain())  # type: ignore[no-untyped-call]
         # This also clears our standing requests. A 2.9 server that finds one of them dead while
         # redelivering holds that message back for ack_wait, and repeats another.
         await self._connection.api(f"CONSUMER.INFO.{self._path}")

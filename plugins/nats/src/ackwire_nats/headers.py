@@ -1,10 +1,9 @@
 """Headers on their way out."""
 
 import re
-from typing import Self
 from urllib.parse import quote
 
-from ackwire.broker import Outgoing, PublishError, to_bytes
+from ackwire.broker import Outgoing, PublishError, text_or_bytes, to_bytes
 
 _NAME_MARKS = "!#$%&'*+-.^_`|~"
 _NAME = re.compile(rf"[0-9A-Za-z{re.escape(_NAME_MARKS)}]+")
@@ -13,23 +12,10 @@ _FRAME_BYTES = len(b"NATS/1.0\r\n\r\n")
 _LINE_BYTES = len(b": \r\n")
 
 
-class _Binary(str):
-    """A value that is not UTF-8. nats-py takes only text, which it trims and then encodes."""
-
-    def strip(self, *_: object) -> Self:
-        return self
-
-    def translate(self, *_: object) -> Self:
-        return self
-
-    def encode(self, *_: object, **__: object) -> bytes:
-        return super().encode("latin-1")
-
-
 def for_the_wire(message: Outgoing) -> tuple[dict[str, str] | None, int]:
     """The headers for nats-py, and their size.
 
-    What the protocol cannot carry is refused in a new message. In a copy it is mended, because a
+    What cannot be carried is refused in a new message. In a copy it is mended, because a
     dead letter or a forward would otherwise fail for ever.
     """
     pairs = message.headers_with_key()
@@ -48,11 +34,15 @@ def for_the_wire(message: Outgoing) -> tuple[dict[str, str] | None, int]:
             if not is_copy:
                 raise PublishError(f"the header {name} has a line break, which NATS cannot carry")
             value = _LINE_BREAKS.sub(b" ", value)
+        if not isinstance(text := text_or_bytes(value), str):
+            if not is_copy:
+                raise PublishError(f"the header {name} is not UTF-8, which nats-py cannot send")
+            text = quote(value)
         if is_copy and name.startswith("Nats-"):
             # These are orders to the server: Nats-Msg-Id would have it drop a copy as a duplicate.
             name = f"Original-{name}"
-        size += len(name) + len(value) + _LINE_BYTES
+        size += len(name) + len(text.encode()) + _LINE_BYTES
         while name in headers:
             name += " "  # nats-py trims names, so this is how one repeats.
-        headers[name] = value.decode() if value.isascii() else _Binary(value, "latin-1")
+        headers[name] = text
     return headers, size

@@ -1,12 +1,17 @@
 """The keys of `options`."""
 
+import re
 from importlib.util import find_spec
+from pathlib import Path
 from typing import Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
 from ackwire.broker import LocalFile, NetworkOptions, PositiveSeconds
 from ackwire_nats.names import is_name, subject_fault
+
+_SEED = rb"SU[A-Z2-7]{56}"
+_CREDENTIALS = re.compile(rb"BEGIN NATS USER JWT.*BEGIN USER NKEY SEED-*\s+" + _SEED, re.DOTALL)
 
 
 class NatsOptions(NetworkOptions):
@@ -56,6 +61,21 @@ class NatsOptions(NetworkOptions):
         if fault := subject_fault(prefix, wildcards=False):
             raise ValueError(fault)
         return prefix
+
+    @field_validator("credentials_file")
+    @classmethod
+    def _has_credentials(cls, path: Path | None) -> Path | None:
+        # nats-py would search for ever in a file that has no JWT.
+        if path and not _CREDENTIALS.search(path.read_bytes()):
+            raise ValueError(f"{path} does not hold a user's JWT and seed")
+        return path
+
+    @field_validator("nkey_file")
+    @classmethod
+    def _has_a_seed(cls, path: Path | None) -> Path | None:
+        if path and not re.fullmatch(_SEED, path.read_bytes().strip()):
+            raise ValueError(f"{path} does not hold a user's seed alone")
+        return path
 
     @model_validator(mode="after")
     def _usable(self) -> Self:

@@ -85,6 +85,7 @@ class NatsProducer(Producer):
             await connection.wait(max(0.0, deadline - time.monotonic()))
             if connection.denials:
                 self._refuse_denied()
+                connection.denials.clear()
             if len(self._unconfirmed) < count:
                 deadline = time.monotonic() + timeout
             elif time.monotonic() >= deadline:

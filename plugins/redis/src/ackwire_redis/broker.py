@@ -76,6 +76,8 @@ class RedisBroker(Broker[RedisOptions]):
     def producer(self) -> Producer:
         connection = self._connection()
         connection.open()
+        # Without credentials nothing has been asked yet. A missing permission for PING is no fault.
+        connection.pipeline([("PING",)])
         if self._streams:
             return StreamProducer(connection)
         return ChannelProducer(connection, needs_listener=self._needs_listener)

@@ -1,0 +1,82 @@
+"""How messages arrive: windows, large backlogs, and a consumer that goes away."""
+
+import threading
+
+import pytest
+
+from ackwire import Outgoing
+from ackwire.testing.conformance import Probe
+
+
+def test_a_header_named_status_is_only_a_header(rig):
+    messages = [Outgoing(rig.source, b"", headers={"Status": word}) for word in ("404", "ok")]
+    with Probe(rig, *messages) as probe:
+        probe.until_ended(2)
+    assert [message.headers for message in probe.calls] == [{"Status": "404"}, {"Status": "ok"}]
+
+
+def test_a_backlog_beyond_the_servers_queue_for_a_client_flows_unbroken(rig):
+    with Probe(rig, *[bytes(1_000_000)] * 80) as probe:
+        probe.until_ended(80)
+    assert probe.errors == []
+    assert not any(message.redelivered for message in probe.calls)
+
+
+def test_no_more_than_the_prefetch_is_taken(rig):
+    with Probe(rig, *range(30), ack="manual", prefetch=7) as probe:
+        probe.until_ended(7)
+        assert rig.consumer()["num_ack_pending"] == 7
+        probe.calls[0].ack()
+        probe.until_ended(8)
+        assert rig.consumer()["num_pending"] == 22
+
+
+@pytest.mark.rigs("nats-pull")
+def test_the_default_prefetch_leaves_work_for_a_second_subscriber(rig):
+    release = threading.Event()
+    with Probe(rig, *range(200), act=lambda message: release.wait(30)) as first:
+        first.until(lambda: first.calls, "a call")
+        with Probe(rig) as second:
+            second.until_ended(200 // 3)
+            release.set()
+            first.until(lambda: len(first.ended) + len(second.ended) == 200, "the rest")
+    assert len(first.ended) >= 200 // 3
+
+
+@pytest.mark.rigs("nats-pull")
+def test_requests_are_made_again_when_they_expire(rig):
+    rig.add_consumer(max_expires=10**8)
+    with Probe(rig) as probe:
+        probe.until_connected()
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{rig.source}.{rig.group}"
+        requests = rig.call(lambda client: client.subscribe(subject))
+        probe.until(lambda: requests.pending_msgs >= 3, "three requests")
+        rig.publish(b"a")
+        probe.until_ended(1)
+    assert probe.errors == []
+
+
+def test_it_survives_a_restart_while_waiting_for_messages(rig):
+    with Probe(rig, b"before") as probe:
+        probe.until_ended(1)
+        rig.expect_held(0)
+        rig.server.restart()
+        rig.publish(b"after")
+        probe.until(lambda: b"after" in probe.bodies, "the next message")
+
+
+def test_a_deleted_consumer_is_noticed_with_a_full_window_and_made_again(rig):
+    with Probe(rig, b"a", ack="manual", prefetch=1, hasty=True) as probe:
+        probe.until_ended(1)
+        rig.delete_source()
+        probe.until_ended(2)
+        assert [message.ack() for message in probe.calls] == [-20, 0]
+    assert "is gone" in str(probe.errors)
+
+
+def test_a_deleted_stream_fails_the_subscriber(rig):
+    with Probe(rig, hasty=True, may_fail=True) as probe:
+        probe.until_connected()
+        rig.api(f"STREAM.DELETE.{rig.source}")
+        assert probe.app.wait(30)
+    assert "no stream stores" in probe.status.failure

@@ -1,0 +1,101 @@
+"""Credentials, permissions and TLS."""
+
+import os
+
+import nkeys
+import pytest
+
+from ackwire import BrokerError, BrokerRefused, ConfigError, Outgoing, Publisher
+from ackwire.testing.conformance import Probe
+from tests.rigs.nats import NatsServer
+from tests.rigs.server import HOST, free_port
+from tests.rigs.tls import Certificates
+
+TOKEN = "t0ken-of-ours"
+SEED = nkeys.encode_seed(os.urandom(32), nkeys.PREFIX_BYTE_USER)
+
+
+class TlsServer(NatsServer):
+    def settings(self):
+        self.tls = tls = Certificates(self.folder)
+        return f"""
+            authorization {{ token: "{TOKEN}" }}
+            tls {{
+                cert_file: "{tls.server_cert}", key_file: "{tls.server_key}"
+                ca_file: "{tls.ca}", verify: true, timeout: 30
+            }}
+        """
+
+
+class NkeyServer(NatsServer):
+    def settings(self):
+        user = nkeys.from_seed(bytearray(SEED)).public_key.decode()
+        return f"authorization {{ users: [{{ nkey: {user} }}] }}\njetstream {{ domain: hub }}"
+
+
+def publish(url, **options):
+    with Publisher(url, {"create_stream": True, **options}) as publisher:
+        return publisher.send([Outgoing("secure", b"a")])
+
+
+def test_denied_acks_fail_the_subscriber_and_do_not_loop(rig):
+    url = rig.url_at(rig.proxy.port, "mute")
+    with Probe(rig, b"a", url=url, may_fail=True) as probe:
+        assert probe.app.wait(30)
+    assert "permissions violation" in probe.status.failure
+    assert probe.bodies == [b"a"]
+    rig.expect_held(1)
+
+
+def test_a_user_with_an_inbox_of_their_own_needs_its_prefix(rig):
+    url = rig.url_at(rig.proxy.port, "boxed")
+    with Probe(rig, b"a", url=url, may_fail=True) as probe:
+        assert probe.app.wait(30)
+    assert "permissions violation" in probe.status.failure
+    with Probe(rig, url=url, options={"inbox_prefix": "box"}) as probe:
+        probe.until_ended(1)
+
+
+@pytest.mark.rigs("nats-pull")
+def test_a_host_that_is_down_is_passed_over(rig):
+    with Probe(rig, b"a", url=f"{rig.url},{HOST}:{free_port()}") as probe:
+        probe.until_ended(1)
+    assert probe.errors == []
+
+
+@pytest.mark.rigs("nats-pull")
+def test_tls_is_never_given_up_for_plain_text(rig):
+    with pytest.raises(BrokerRefused, match="TLS"):
+        publish(rig.url, tls={})
+
+
+def test_tls_verifies_both_sides_and_a_token_signs_in():
+    with TlsServer() as server:
+        url, tls = f"nats://{TOKEN}@{HOST}:{server.port}", server.tls
+        ours = {"cert_file": tls.client_cert, "key_file": tls.client_key}
+        assert publish(url, tls={"ca_file": tls.ca, **ours}) == {}
+        assert publish(url, tls={"verify": False, **ours}) == {}
+        for options in {}, {"tls": {"ca_file": tls.other_ca, **ours}}:
+            with pytest.raises(BrokerRefused, match="certificate verify failed"):
+                publish(url, **options)
+        with pytest.raises(BrokerError, match="TLS"):
+            publish(url, tls={"ca_file": tls.ca})
+        with pytest.raises(BrokerRefused, match="credentials") as refusal:
+            publish(url.replace(TOKEN, "wrong-token"), tls={"ca_file": tls.ca, **ours})
+        assert "wrong-token" not in str(refusal.value)
+
+
+def test_an_nkey_signs_in_to_a_domain(tmp_path):
+    (seed := tmp_path / "user.nk").write_bytes(SEED + b"\n")
+    with NkeyServer() as server:
+        url = f"nats://{HOST}:{server.port}"
+        assert publish(url, nkey_file=seed, domain="hub") == {}
+        with pytest.raises(BrokerRefused, match="credentials"):
+            publish(url)
+
+
+@pytest.mark.parametrize("key", ["nkey_file", "credentials_file"])
+def test_a_file_that_holds_no_seed_is_refused_before_connecting(tmp_path, key):
+    (junk := tmp_path / "junk").write_text("junk\n")
+    with pytest.raises(ConfigError, match=key):
+        Publisher("nats://", {key: junk})

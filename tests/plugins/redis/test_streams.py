@@ -1,0 +1,168 @@
+"""Consumer groups: verbs, claims and trimmed entries."""
+
+import threading
+import time
+
+import pytest
+
+import ackwire
+from ackwire import Outgoing, Publisher
+from ackwire.testing import wait_until
+from ackwire.testing.conformance import Probe
+
+pytestmark = pytest.mark.rigs("redis-stream")
+SHORT_LEASE = {"lease": 0.6}
+
+
+def read_and_die(rig):
+    rig.redis.xgroup_create(rig.source, rig.group, "0")
+    rig.redis.xreadgroup(rig.group, "dead", {rig.source: ">"})
+
+
+def test_every_code_is_produced(rig):
+    verbs, codes = ("*ACK", "*ACK", "*NACK", "*TERM", "*IN_PROGRESS", "*STOP_AFTER_BATCH"), []
+    with Probe(rig, b"a", act=lambda message: codes.extend(map(message.respond, verbs))) as probe:
+        probe.until_ended(1)
+    assert codes == [0, -20, -21, -22, -23, -2]
+
+
+def test_term_keeps_a_dead_letter(rig):
+    with Probe(rig, b"a", act=lambda message: message.term()):
+        assert wait_until(rig.dead_letters, "a dead letter")[0].body == b"a"
+    rig.expect_held(0)
+
+
+@pytest.mark.parametrize("lease", [30, 0.4])
+def test_a_delayed_nack_waits_whether_the_lease_is_longer_or_shorter(rig, lease):
+    times = []
+
+    def act(message):
+        times.append(time.monotonic())
+        if len(times) == 1:
+            message.nack(delay=0.6)
+
+    with Probe(rig, b"a", act=act, options={"lease": lease}) as probe:
+        probe.until_ended(2)
+    assert times[1] - times[0] >= 0.59
+    rig.expect_held(0)
+
+
+def test_what_a_dead_consumer_held_is_claimed(rig):
+    rig.publish(*range(250))
+    read_and_die(rig)
+    with Probe(rig, options=SHORT_LEASE) as probe:
+        probe.until_ended(250)
+    assert [message.json() for message in probe.calls] == list(range(250))
+    assert {(call.redelivered, call.meta["deliveries"]) for call in probe.calls} == {(True, 2)}
+    rig.expect_held(0)
+
+
+def test_what_a_live_consumer_holds_is_not_claimed(rig):
+    options = {"lease": 1.5}
+    with Probe(rig, b"a", ack="manual", options=options) as first:
+        first.until_ended(1)
+        with Probe(rig, options=options) as second:
+            time.sleep(2.5)
+            assert first.calls[0].ack() == 0
+    assert (first.bodies, second.bodies) == ([b"a"], [])
+
+
+def test_an_entry_that_another_took_is_not_stolen_back(rig):
+    with Probe(rig, b"a", ack="manual", prefetch=1, options={"lease": 1.5}) as probe:
+        probe.until_ended(1)
+        (message,) = probe.calls
+
+        def lost():
+            rig.redis.xclaim(rig.source, rig.group, "other", 0, [message.id])
+            return not probe.status.in_flight
+
+        probe.until(lost, "the loss to be noticed")
+        assert message.ack() == -20
+    assert [entry["consumer"] for entry in rig.pending()] == [b"other"]
+
+
+def test_trimmed_entries_of_a_dead_consumer_are_reported(rig):
+    rig.publish(b"a", b"b", b"c")
+    first_id = rig.redis.xrange(rig.source)[0][0].decode()
+    read_and_die(rig)
+    rig.redis.xtrim(rig.source, 1, approximate=False)
+    with Probe(rig, options=SHORT_LEASE) as probe:
+        probe.until(lambda: probe.ended and probe.errors, "a call and a report")
+    assert probe.bodies == [b"c"]
+    assert f"2 unacknowledged entries were trimmed from {rig.source}: {first_id}" in str(
+        probe.errors[0]
+    )
+    assert rig.pending() == []
+
+
+def test_an_entry_trimmed_while_held_is_still_handled_and_its_nack_reported(rig):
+    with Probe(rig, b"a", ack="manual", options={"lease": 1.5}) as probe:
+        probe.until_ended(1)
+        rig.redis.xtrim(rig.source, 0, approximate=False)
+        wait_until(lambda: not rig.pending(), "a renewal")
+        assert probe.calls[0].nack() == 0
+        probe.until(lambda: "trimmed" in str(probe.errors), "the report")
+
+
+def test_a_reconnect_frees_what_was_held_without_waiting_for_the_lease(rig):
+    with Probe(rig, b"a", ack="manual", options={"lease": 3600}) as probe:
+        probe.until_ended(1)
+        rig.proxy.drop()
+        probe.until_ended(2)
+
+
+def test_a_clean_stop_leaves_no_name_in_the_group(rig):
+    with Probe(rig, b"a") as probe:
+        probe.until_ended(1)
+    assert rig.redis.xinfo_consumers(rig.source, rig.group) == []
+
+
+def test_the_body_is_one_field_and_the_others_are_headers(rig):
+    rig.redis.xadd(rig.source, {"body": "a", "kind": "x"})
+    rig.redis.xadd(rig.source, {"kind": "y", b"\xff": b"\xfe"})
+    with Publisher(rig.url, rig.options) as publisher:
+        publisher.publish(rig.source, b"c", headers={"body": "a header"})
+    with Probe(rig) as probe:
+        probe.until_ended(3)
+    assert [(message.body, message.headers) for message in probe.calls] == [
+        (b"a", {"kind": "x"}),
+        (b"", {"kind": "y", "\udcff": b"\xfe"}),
+        (b"c", {"body": "a header"}),
+    ]
+
+
+def test_several_streams_are_read_and_acknowledged(rig):
+    sources = [rig.source, rig.destination("other")]
+    with Probe(rig, *(Outgoing(source, source) for source in sources), source=sources) as probe:
+        probe.until_ended(2)
+    assert sorted(message.source for message in probe.calls) == sources
+    assert [rig.redis.xpending(source, rig.group)["pending"] for source in sources] == [0, 0]
+
+
+def test_the_default_prefetch_leaves_work_for_a_second_subscriber(rig):
+    release = threading.Event()
+    with Probe(rig, *range(200), act=lambda message: release.wait(30)) as first:
+        first.until(lambda: first.calls, "a call")
+        assert 200 // 3 <= len(rig.pending()) <= 200 - 200 // 3
+        release.set()
+
+
+def test_a_deleted_group_is_reported_and_made_again(rig):
+    with Probe(rig, b"a") as probe:
+        probe.until_ended(1)
+        rig.redis.xgroup_destroy(rig.source, rig.group)
+        probe.until_ended(2)
+    assert "NOGROUP" in str(probe.errors)
+
+
+def test_a_key_of_another_type_is_refused(rig):
+    wrong = rig.destination("text")
+    rig.redis.set(wrong, "x")
+    with Probe(rig, source=wrong, may_fail=True) as probe:
+        assert probe.app.wait(30)
+    assert "WRONGTYPE" in probe.status.failure
+    with Publisher(rig.url, rig.options) as publisher:
+        refused = publisher.send([Outgoing(name, b"a") for name in (rig.source, wrong, rig.source)])
+    assert list(refused) == [1]
+    assert isinstance(refused[1], ackwire.PublishError)
+    assert rig.held() == 2
