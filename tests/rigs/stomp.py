@@ -78,7 +78,7 @@ class Stomp12(RabbitQueues):
     scheme = "stomp"
     hasty_options: ClassVar = {"heartbeat": 1}
     patience = 4
-    # pika sends bytes as a byte array, which RabbitMQ leaves out of a STOMP frame.
+    # stomp.py replaces header bytes that are not UTF-8.
     has_binary_headers = False
 
     def open_proxy(self):

@@ -1,9 +1,17 @@
 """TLS, addresses and virtual hosts."""
 
+import socket
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
 
 import ackwire
+from ackwire.broker import Url
+from ackwire.testing import wait_until
 from ackwire.testing.conformance import Probe
+from ackwire_stomp.options import StompOptions
+from ackwire_stomp.session import Session
 from tests.rigs.proxy import Proxy
 from tests.rigs.rabbitmq import OTHER_VHOST, PASSWORD
 from tests.rigs.server import HOST, free_port
@@ -51,7 +59,23 @@ def test_the_path_is_the_virtual_host(rig):
 @pytest.mark.rigs("stomp-1.2")
 def test_the_next_host_is_tried_and_no_log_holds_the_password(rig, caplog):
     url = rig.url.replace("@", f"@{HOST}:{free_port()},")
-    with caplog.at_level("DEBUG"), Probe(rig, b"a", url=url) as probe:
+    caplog.set_level("DEBUG")
+    caplog.set_level("DEBUG", "stomp.py")
+    with Probe(rig, b"a", url=url) as probe:
         probe.until_ended(1)
     assert probe.errors == []
+    assert "stomp.py" in caplog.text
     assert PASSWORD not in caplog.text
+
+
+def test_heart_beats_that_pile_up_cost_no_message():
+    with socket.create_server((HOST, 0)) as listener, ThreadPoolExecutor() as pool:
+        url = Url.parse(f"stomp://{HOST}:{listener.getsockname()[1]}")
+        connecting = pool.submit(Session, url, StompOptions())
+        with listener.accept()[0] as server:
+            server.sendall(b"CONNECTED\nversion:1.2\n\n\0\n")
+            session = connecting.result(30)
+            server.sendall(b"\n\nMESSAGE\nack:1\n\n\n\nbody\0")
+            wait_until(lambda: session.messages, "the message")
+    with closing(session):
+        assert [frame.body for frame in session.messages] == [b"\n\nbody"]

@@ -1,17 +1,17 @@
 """Bodies and headers, to and from the wire."""
 
-import random
-
 import pika
 import pytest
 
 import ackwire
 from ackwire import Outgoing
 from ackwire.testing.conformance import Probe
-from ackwire_stomp.frames import Frame, Splitter, headers
 
 AWKWARD = {
-    "lines": "a\r\nreceipt:1\n\nb\r",
+    "lines": "a\nreceipt:1\n\nb\\c",
+    "returns": "a\r\nreceipt:1\r",
+    "": "nameless",
+    "ackwire-header-x": "100%25",
     "a:name\n\\": " spaces and \\n ",
     "binary": b"\xff\0\xfe",
     "destination": "/queue/elsewhere",
@@ -30,7 +30,7 @@ def test_any_header_stays_text_through_publishing_and_forward(rig):
     with Probe(rig, forward={"destination": (out := rig.destination("out"))}):
         rig.expect_at(out, 1)
     [(_, properties, _)] = rig.peek(out)
-    assert properties.headers["binary"] == AWKWARD["binary"]
+    assert properties.headers["ackwire-header-binary"] == "%FF%00%FE"
     assert properties.headers["lines"] == AWKWARD["lines"]
     assert (properties.priority, properties.content_type) == (5, "text/plain")
     with Probe(rig, source=out) as probe:
@@ -68,7 +68,7 @@ def test_send_headers_go_with_each_message(rig):
     [
         {"destination": "/nonsense/x"},
         {"destination": "/exchange/missing/key"},
-        {"headers": {"": "nameless"}},
+        {"destination": "a\0b"},
         {"headers": {"object": object()}},
         {"headers": {"reply-to": "r" * 300}},
         {"priority": "high"},
@@ -93,20 +93,11 @@ def test_a_full_queue_is_an_error(rig):
     assert [each.body for each in rig.read(full)] == [b"a"]
 
 
-def test_frames_come_out_the_same_wherever_the_stream_is_cut():
-    frames = [
-        Frame(b"MESSAGE\ncontent-length:6\n", b"\0\n\n\0\0\n"),
-        Frame(b"MESSAGE\r\na:1\r\na:2\r\n", b"no length\n\n"),
-        Frame(b"MESSAGE\nnul:\0\nx-content-length:9\n", b""),
-        Frame(b"RECEIPT\n", b""),
-    ]
-    stream = b"\n\r\n".join(
-        head + (b"\r\n" if b"\r" in head else b"\n") + body + b"\0" for head, body in frames
-    )
-    chance = random.Random(1)
-    for _ in range(300):
-        cuts = sorted(chance.sample(range(1, len(stream)), chance.randrange(40)))
-        splitter = Splitter()
-        pieces = [stream[start:end] for start, end in zip([0, *cuts], [*cuts, None], strict=True)]
-        assert [frame for piece in pieces for frame in splitter.feed(piece)] == frames
-    assert headers(frames[1].head) == {"a": b"1"}
+@pytest.mark.rigs("stomp-1.2")
+def test_a_message_that_stomp_py_cannot_read_is_reported_and_kept(rig):
+    rig.send([Outgoing(rig.source, b"a\0b", headers={"nul": "a\0b\0c"})])
+    with Probe(rig, b"next") as probe:
+        probe.until(lambda: probe.errors and probe.ended, "the report")
+    assert probe.bodies == [b"next"]
+    assert "NUL" in str(probe.errors[0])
+    rig.expect_held(1)

@@ -23,10 +23,9 @@ from ackwire.broker import (
     Url,
     Verb,
 )
-from ackwire_stomp.consumer import StompConsumer
 from ackwire_stomp.destinations import queue_name
+from ackwire_stomp.message import PLAIN_VALUE
 from ackwire_stomp.options import StompOptions
-from ackwire_stomp.producer import StompProducer
 
 ACK = Verb("*ACK", "acknowledge; cumulative in mode `client`", Action(Effect.ACK))
 NACK = Verb(
@@ -67,8 +66,8 @@ class StompBroker(Broker[StompOptions]):
         return self.verbs
 
     def check(self, subscription: Subscription) -> None:
-        if "\0" in subscription.sources[0] + subscription.group:
-            raise ConfigError("a STOMP source or group cannot hold a NUL")
+        if not PLAIN_VALUE.fullmatch(subscription.sources[0] + subscription.group):
+            raise ConfigError("a STOMP source or group cannot hold a NUL or CR")
         self.fans_out = queue_name(subscription.sources[0]) is None
         self.shares_work = not self.fans_out or "x-queue-name" in self.options.subscribe_headers
 
@@ -93,7 +92,12 @@ class StompBroker(Broker[StompOptions]):
         return derived
 
     def consumer(self, subscription: Subscription, link: Link) -> Consumer:
+        # Importing stomp.py looks this machine's name up, which checking a file should not need.
+        from ackwire_stomp.consumer import StompConsumer
+
         return StompConsumer(self.url, self.options, subscription, link)
 
     def producer(self) -> Producer:
+        from ackwire_stomp.producer import StompProducer
+
         return StompProducer(self.url, self.options, always_declares=self._keeps_dead_letters)

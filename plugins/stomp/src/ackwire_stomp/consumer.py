@@ -4,12 +4,12 @@ On the wire every subscription is `client-individual`. A cumulative ack there wo
 messages that are still running, and `auto` has no prefetch limit.
 """
 
-from collections.abc import Sequence
-from time import monotonic
+from collections.abc import Callable, Sequence
 
 from ackwire.broker import (
     Acks,
     Action,
+    BrokerError,
     ConnectionLost,
     Consumer,
     Effect,
@@ -19,7 +19,6 @@ from ackwire.broker import (
     Url,
 )
 from ackwire_stomp.destinations import is_transient, on_the_wire, queue_name, undeclared
-from ackwire_stomp.frames import escape_name, header
 from ackwire_stomp.message import Origin, StompMessage
 from ackwire_stomp.options import StompOptions
 from ackwire_stomp.session import ErrorFrame, Session
@@ -35,7 +34,7 @@ class StompConsumer(Consumer):
         self, url: Url, options: StompOptions, subscription: Subscription, link: Link
     ) -> None:
         self._link = link
-        self._headers = {escape_name(k): v for k, v in options.subscribe_headers.items()}
+        self._headers = dict(options.subscribe_headers)
         self._id = self._headers.pop("id", subscription.group)
         """A durable subscription is found again by this."""
         self._by_ack_id = options.version == "1.2"
@@ -47,7 +46,7 @@ class StompConsumer(Consumer):
         self._seen_any = False
         source = subscription.sources[0]
         self._transient = is_transient(source, self._headers)
-        self._session = session = Session(url, options)
+        self._session = session = Session(url, options, link.doorbell)
         one_queue = session.rabbitmq and queue_name(source) is not None
         self._grows = one_queue and not (self._headers.keys() & {"prefetch-count", "exclusive"})
         self._prefetch = min(link.window, _FIRST_PREFETCH if self._grows else _MOST_PREFETCH)
@@ -59,9 +58,7 @@ class StompConsumer(Consumer):
         except ErrorFrame as error:
             raise error.as_refusal() from error
         # RabbitMQ makes a new `message-id` for each delivery.
-        origin = Origin(
-            source, one_queue, b"amqp-message-id" if session.rabbitmq else b"message-id"
-        )
+        origin = Origin(source, one_queue, "amqp-message-id" if session.rabbitmq else "message-id")
         acks = Acks.NONE if self._transient else Acks.ANY_ORDER
         self._stream = link.open_stream(acks, origin, None if self._grows else self._prefetch)
 
@@ -73,7 +70,8 @@ class StompConsumer(Consumer):
             has_arguments = any(name.startswith("x-") for name in self._headers)
             if not (declaring and (error.other_arguments or error.forbidden)) or has_arguments:
                 raise
-            self._session, self._destination = Session(url, options), undeclared(self._destination)
+            self._session = Session(url, options, self._link.doorbell)
+            self._destination = undeclared(self._destination)
             self._first_subscription()
 
     def _first_subscription(self) -> None:
@@ -89,35 +87,38 @@ class StompConsumer(Consumer):
         )
 
     def poll(self, room: int, timeout: float) -> list[Message]:
-        session, doorbell = self._session, self._link.doorbell
-        if room and self._owed:
-            self._answer("ACK", self._owed)
-            self._owed = []
+        session = self._session
         if room and self._grows and self._seen_any:
             self._grow()
-        deadline = monotonic() + timeout
         try:
-            rung = session.turn(0 if session.messages or self._again else timeout, doorbell)
-            while not (rung or session.messages or self._again) and (now := monotonic()) < deadline:
-                rung = session.turn(deadline - now, doorbell)
+            if room and self._owed:
+                owed, self._owed = self._owed, []
+                self._answer(session.protocol.ack, owed)
+            session.flush()
         except ConnectionLost:
             # These will not come again. The next poll raises.
             if not (self._transient and session.messages):
                 raise
+        if not (session.messages or self._again):
+            self._link.doorbell.wait(timeout)
+        while session.unreadable:
+            session.unreadable.popleft()
+            reason = "stomp.py cannot read a message with a NUL in a header; it stays unsettled"
+            self._link.report(BrokerError(reason))
         return self._take()
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
-        self._answer("ACK", messages)
+        self._answer(self._session.protocol.ack, messages)
 
     def apply(self, action: Action, messages: Sequence[Message]) -> None:
         if action.effect is Effect.DISCARD:
-            self._answer("NACK", messages, requeue="false")
+            self._answer(self._session.protocol.nack, messages, requeue="false")
         elif action.effect is Effect.RELEASE and not self._taking:
             # They return when we disconnect. Refused, they would only come straight back to us,
             # and after UNSUBSCRIBE the running calls could not be acknowledged.
             pass
         elif self._session.rabbitmq:
-            self._answer("NACK", messages, requeue="true")
+            self._answer(self._session.protocol.nack, messages, requeue="true")
         elif self._taking:
             # What NACK does is up to the server, and ActiveMQ takes it for "never again".
             self._again += [StompMessage(old.body, old.raw, self._stream, True) for old in messages]
@@ -152,27 +153,26 @@ class StompConsumer(Consumer):
             self._subscribe(f"{self._id}+{self._prefetch}", more)
 
     def _take(self) -> list[Message]:
-        session, stream = self._session, self._stream
-        frames, session.messages = session.messages, []
+        waiting, stream = self._session.messages, self._stream
+        frames = [waiting.popleft() for _ in range(len(waiting))]
         if not self._taking:
             return []
         arrived, self._again = self._again, []
-        arrived += [StompMessage(body, head, stream, _redelivered(head)) for head, body in frames]
+        arrived += [
+            StompMessage(one.body, one.headers, stream, one.headers.get("redelivered") == "true")
+            for one in frames
+        ]
         self._seen_any |= bool(frames)
         if self._transient:
             self._owed += arrived
         return arrived
 
-    def _answer(self, command: str, messages: Sequence[Message], **extra: str) -> None:
-        send = self._session.protocol.send_frame
+    def _answer(
+        self, answer: Callable[..., None], messages: Sequence[Message], **extra: str
+    ) -> None:
         for message in messages:
-            head = message.raw
             if self._by_ack_id:
-                send(command, {"id": header(head, b"ack"), **extra})
+                answer(message.raw["ack"], **extra)
             else:
-                ids = {"message-id": header(head, b"message-id")}
-                send(command, {**ids, "subscription": header(head, b"subscription"), **extra})
-
-
-def _redelivered(head: bytes) -> bool:
-    return b"\nredelivered:true" in head and header(head, b"redelivered") == "true"
+                answer(message.raw["message-id"], message.raw["subscription"], **extra)
+        self._session.flush()

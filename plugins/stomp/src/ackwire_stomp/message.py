@@ -1,13 +1,13 @@
 """A delivery's fields, and the headers of a message to publish."""
 
+import re
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
+from urllib.parse import quote, unquote, unquote_to_bytes
 
 from ackwire.broker import Message, Outgoing, PublishError, text_or_bytes, to_bytes
-from ackwire_stomp import frames
 
-# Headers that the protocol or a server acts on. They are a message's `meta`, and a user's header
-# of such a name travels behind a prefix, so that it stays mere text.
+# Headers that the protocol or a server acts on. They are a message's `meta`.
 _RESERVED = frozenset(
     {"destination", "message-id", "subscription", "ack", "receipt", "transaction"}
     | {"content-length", "redelivered", "persistent", "priority", "timestamp", "expires"}
@@ -16,8 +16,12 @@ _RESERVED = frozenset(
     | {"x-expires", "x-message-ttl", "x-max-length", "x-max-length-bytes", "x-max-priority"}
     | {"x-dead-letter-exchange", "x-dead-letter-routing-key", "transformation", "amq-msg-type"}
 )
+# A user's header that is reserved, or that stomp.py cannot carry, travels percent-encoded behind
+# this prefix. So it stays mere text, and no dead letter is ever refused because of it.
 _PREFIX = "ackwire-header-"
 _COPIED = ("priority", "amqp-message-id")
+PLAIN_NAME = re.compile(r"[^\0\r\n:\\\ud800-\udfff]+")
+PLAIN_VALUE = re.compile(r"[^\0\r\ud800-\udfff]*")
 
 
 class Origin(NamedTuple):
@@ -26,13 +30,14 @@ class Origin(NamedTuple):
     source: str
     one_queue: bool
     """Whether all of its messages come from `source` itself, whatever they were sent to."""
-    id_header: bytes
+    id_header: str
 
 
 class StompMessage(Message):
-    """`raw` is the frame's head."""
+    """`raw` is the frame's headers."""
 
     __slots__ = ()
+    raw: dict[str, str]
 
     @property
     def _origin(self) -> Origin:
@@ -42,38 +47,42 @@ class StompMessage(Message):
     @property
     def source(self) -> str:
         source, one_queue, _ = self._origin
-        destination = None if one_queue else frames.header(self.raw, b"destination")
+        destination = None if one_queue else self.raw.get("destination")
         if destination is None:
             return source
         return destination if source.startswith("/") else destination.removeprefix("/queue/")
 
     @property
     def id(self) -> str | None:
-        return frames.header(self.raw, self._origin.id_header)
+        return self.raw.get(self._origin.id_header)
 
     @property
     def meta(self) -> Mapping[str, Any]:
-        headers = frames.headers(self.raw).items()
-        return {name: text_or_bytes(value) for name, value in headers if name in _RESERVED}
+        return {name: value for name, value in self.raw.items() if name in _RESERVED}
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
-        for name, value in frames.headers(self.raw).items():
-            if name not in _RESERVED:
-                plain = name.removeprefix(_PREFIX)
-                yield plain if plain in _RESERVED else name, value
+        for name, value in self.raw.items():
+            if name.startswith(_PREFIX):
+                plain = unquote(name.removeprefix(_PREFIX), errors="surrogateescape")
+                yield plain, text_or_bytes(unquote_to_bytes(value))
+            elif name not in _RESERVED:
+                yield name, value
 
 
 def headers_of(message: Outgoing) -> dict[str, str]:
-    """With the names escaped. stomp.py escapes the values."""
     headers = {}
     if isinstance(message.origin, StompMessage):
-        meta = message.origin.meta
-        headers = {name: frames.text(to_bytes(meta[name])) for name in _COPIED if name in meta}
-    for name, value in message.headers_with_key():
-        if not name:
-            raise PublishError("a STOMP header needs a name")
-        wire_name = _PREFIX + name if name in _RESERVED else frames.escape_name(name)
-        headers[wire_name] = "" if value is None else frames.text(to_bytes(value))
+        for name in _COPIED:
+            if (value := message.origin.raw.get(name)) and PLAIN_VALUE.fullmatch(value):
+                headers[name] = value
+    for name, given in dict(message.headers_with_key()).items():
+        data = b"" if given is None else to_bytes(given)
+        value = data.decode(errors="surrogateescape")
+        special = name in _RESERVED or name.startswith(_PREFIX)
+        if special or not (PLAIN_NAME.fullmatch(name) and PLAIN_VALUE.fullmatch(value)):
+            headers[_PREFIX + quote(to_bytes(name))] = quote(data)
+        else:
+            headers[name] = value
     if message.priority is not None:
         priority = str(message.priority)
         if not (priority.isdecimal() and int(priority) <= 255):

@@ -5,6 +5,7 @@ from typing import Annotated, Literal
 from pydantic import AfterValidator, Field
 
 from ackwire.broker import NetworkOptions
+from ackwire_stomp.message import PLAIN_NAME
 
 Headers = dict[str, str | bool | int]
 
@@ -14,8 +15,10 @@ def _without(*owned: str) -> AfterValidator:
         for name, value in headers.items():
             if name in owned:
                 raise ValueError(f"ackwire sets the header {name} itself")
-            if not name or set(f"{name}{value}") & set("\0\r\n"):
-                raise ValueError("a header needs a name, and takes no line end or NUL")
+            if not PLAIN_NAME.fullmatch(name):
+                raise ValueError(f"{name!r} cannot be the name of a header")
+            if set(str(value)) & set("\0\r\n"):
+                raise ValueError(f"the header {name} cannot hold a line end or NUL")
         return {
             name: str(value).lower() if isinstance(value, bool) else str(value)
             for name, value in headers.items()

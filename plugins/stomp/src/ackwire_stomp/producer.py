@@ -5,15 +5,12 @@ from collections.abc import Mapping, Sequence
 
 from ackwire.broker import BrokerRefused, Outgoing, Producer, PublishError, Url, to_bytes
 from ackwire_stomp.destinations import on_the_wire, undeclared
-from ackwire_stomp.frames import escape_name
-from ackwire_stomp.message import StompMessage, headers_of
+from ackwire_stomp.message import PLAIN_VALUE, StompMessage, headers_of
 from ackwire_stomp.options import StompOptions
 from ackwire_stomp.session import ErrorFrame, Session
 
 _WRITE_EVERY = 100
 _MOST_KNOWN_DESTINATIONS = 10_000
-# Another server may take a NUL in a header for the frame's end, and the rest for a new frame.
-_NUL_SAFE_SERVERS = ("RabbitMQ", "ActiveMQ")
 _AMQP_PROPERTIES = frozenset(
     {"content-type", "content-encoding", "correlation-id", "reply-to", "type", "app-id"}
 )
@@ -32,7 +29,7 @@ class StompProducer(Producer):
         self._options = options
         self._always_declares = always_declares
         self._headers = {"persistent": "true"} | {
-            escape_name(name): str(value) for name, value in options.send_headers.items()
+            name: str(value) for name, value in options.send_headers.items()
         }
         self._known: dict[str, str] = {}
         """Destinations that have taken a message, each with its name on the wire."""
@@ -58,7 +55,7 @@ class StompProducer(Producer):
         return refused
 
     def keep_alive(self) -> None:
-        self._session.turn(0)
+        self._session.flush()
 
     def close(self) -> None:
         self._session.close()
@@ -77,7 +74,7 @@ class StompProducer(Producer):
                     refused[position] = error
                 if unsent and len(unsent) % _WRITE_EVERY == 0:
                     # The server starts on these while we encode the next.
-                    session.turn(0)
+                    session.flush()
             session.await_receipts()
         except ErrorFrame:
             doubtful = [*session.awaited.values(), *unsent]
@@ -107,14 +104,12 @@ class StompProducer(Producer):
 
     def _write(self, message: Outgoing, route: str, position: int) -> None:
         session = self._session
+        if not PLAIN_VALUE.fullmatch(route):
+            raise PublishError(f"{route!r} cannot be a STOMP destination")
         try:
             headers = self._headers | headers_of(message)
-            everything = "".join([route, *headers, *headers.values()])
-            everything.encode(errors="surrogateescape")
         except ValueError as error:
             raise PublishError(f"STOMP cannot carry this: {error}") from error
-        if "\0" in everything and session.server not in _NUL_SAFE_SERVERS:
-            raise PublishError("a STOMP header or destination cannot hold a NUL")
         if session.rabbitmq and not isinstance(message.origin, StompMessage):
             _check_short_strings(headers)
         headers["content-length"] = str(len(message.body))

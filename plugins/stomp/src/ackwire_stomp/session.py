@@ -2,17 +2,29 @@
 
 import contextlib
 import itertools
+import logging
 import math
 import re
+import threading
+from collections import deque
 from collections.abc import Callable, Iterator
 from time import monotonic
+from typing import Any
+
+from stomp import ConnectionListener
+from stomp.protocol import Protocol11, Protocol12
+from stomp.utils import PREAMBLE_END_RE
 
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell, Url
-from ackwire_stomp.frames import Frame, header, text
 from ackwire_stomp.options import StompOptions
 from ackwire_stomp.transport import Transport
 
+# What stomp.py logs of a failure reaches the user as our error.
+if (_stomp_log := logging.getLogger("stomp.py")).level == logging.NOTSET:
+    _stomp_log.setLevel(logging.CRITICAL)
+
 _CLOSE_SECONDS = 2.0
+_MISSED_BEATS = 3
 # STOMP has no error codes, so refusals that end by themselves are known by their words.
 _PASSING = re.compile(
     r"already connected|exclusive use|down or inaccessible|is reached|timeout|shut|stopp"
@@ -25,10 +37,10 @@ _QUOTED = re.compile(r"'[^']*'")
 class ErrorFrame(ConnectionLost):
     """The server sent ERROR. The connection is of no use after that, even if it stays open."""
 
-    def __init__(self, frame: Frame) -> None:
+    def __init__(self, frame: Any) -> None:
         # The body may go on with a stack trace, or with a copy of our frame.
-        detail = text(frame.body[:500]).partition("\n")[0]
-        summary = header(frame.head, b"message") or ""
+        detail = frame.body[:500].decode(errors="replace").partition("\n")[0]
+        summary = frame.headers.get("message", "")
         words = detail if summary in detail else f"{summary}: {detail}".removesuffix(": ")
         super().__init__(f"the STOMP server answered: {words}")
 
@@ -52,80 +64,59 @@ class ErrorFrame(ConnectionLost):
         return (ConnectionLost if passing else BrokerRefused)(str(self))
 
 
-class Session:
-    def __init__(self, url: Url, options: StompOptions) -> None:
-        # Importing stomp.py looks this machine's name up, which checking a file should not need.
-        from stomp.protocol import Protocol11, Protocol12
-        from stomp.utils import calculate_heartbeats
+class Session(ConnectionListener):  # type: ignore[misc]
+    """The `on_` methods run on stomp.py's threads, and the others on the owner's."""
 
-        self.messages: list[Frame] = []
+    def __init__(self, url: Url, options: StompOptions, doorbell: Doorbell | None = None) -> None:
+        self.messages: deque[Any] = deque()
+        self.unreadable: deque[Any] = deque()
+        """Messages that stomp.py cut in two, at a NUL in a header."""
         self.awaited: dict[str, int] = {}
         """The receipts that have not come yet, each with a number of the caller's."""
         self._timeout = options.timeout
+        self._doorbell = doorbell
         self._receipts = map(str, itertools.count(1))
-        self._welcome = b""
-        self._failure: BrokerError | None = None
-        self._transport = transport = Transport(url, options)
-        self.protocol = (Protocol12 if options.version == "1.2" else Protocol11)(transport)
+        self._welcome: dict[str, str] = {}
+        self._cut = False
+        self._news = threading.Event()
+        self._transport = transport = Transport(url, options, self._on_frame, self._on_pause)
         beat = math.ceil(options.heartbeat * 1000)
+        self.protocol = (Protocol12 if options.version == "1.2" else Protocol11)(
+            transport, (beat, beat), heart_beat_receive_scale=_MISSED_BEATS
+        )
+        transport.set_listener("session", self)
+        transport.start()
         headers = {**options.connect_headers, "heart-beat": f"{beat},{beat}"}
         with self.closed_on_error():
             self.protocol.connect(
                 url.username, url.password, headers=headers, with_connect_command=True
             )
             try:
-                self.wait(lambda: self._welcome)
+                self._wait(lambda: self._welcome)
             except ErrorFrame as error:
                 raise error.as_refusal() from error
-        theirs = (header(self._welcome, b"heart-beat") or "0,0").replace(" ", "").split(",")
-        transport.beat(*(ms / 1000 for ms in calculate_heartbeats(theirs, (beat, beat))))
-        self.server = (header(self._welcome, b"server") or "").partition("/")[0]
-        self.rabbitmq = self.server == "RabbitMQ"
-        # 1.1 has no escape for CR, but RabbitMQ takes a bare one for a line end in any version.
-        transport.escapes_cr = self.rabbitmq and options.version == "1.1"
+        self.rabbitmq = self._welcome.get("server", "").startswith("RabbitMQ")
 
     def receipt(self, number: int = 0) -> str:
         """An id for a frame's `receipt` header."""
         self.awaited[receipt := next(self._receipts)] = number
         return receipt
 
-    def turn(self, timeout: float, doorbell: Doorbell | None = None) -> bool:
-        """Write, wait once, and read. True if the doorbell rang."""
-        if self._failure:
-            raise self._failure
-        try:
-            arrived, rung = self._transport.turn(timeout, doorbell)
-            for frame in arrived:
-                if frame.head.startswith(b"MESSAGE"):
-                    self.messages.append(frame)
-                elif frame.head.startswith(b"RECEIPT"):
-                    self.awaited.pop(header(frame.head, b"receipt-id") or "", None)
-                elif frame.head.startswith(b"CONNECTED"):
-                    self._welcome = frame.head
-                else:
-                    raise ErrorFrame(frame)
-        except BrokerError as error:
-            self._failure = error
-            raise
-        return rung
-
-    def wait(self, done: Callable[[], object], seconds: float | None = None) -> None:
-        """Turn until `done()`. Give the connection up once nothing has moved for `seconds`."""
-        seconds = seconds or self._timeout
-        progress, deadline = None, 0.0
-        while not done():
-            state = (len(self.awaited), len(self.messages), self._transport.unwritten)
-            if progress != state:
-                progress, deadline = state, monotonic() + seconds
-            if (left := deadline - monotonic()) <= 0:
-                self._failure = ConnectionLost(
-                    f"the STOMP server at {self._transport.address} "
-                    f"did not answer within {seconds:g} s"
-                )
-            self.turn(left)
+    def flush(self) -> None:
+        """Write the frames made so far. Raises once the connection has failed."""
+        transport = self._transport
+        if not transport.failure:
+            try:
+                transport.flush()
+            except OSError as error:
+                # The server's last words may say why.
+                transport.io_thread.join(0.1)
+                self._fail(transport.error(error))
+        if transport.failure:
+            raise transport.failure
 
     def await_receipts(self, seconds: float | None = None) -> None:
-        self.wait(lambda: not self.awaited, seconds)
+        self._wait(lambda: not self.awaited, seconds)
 
     @contextlib.contextmanager
     def closed_on_error(self) -> Iterator[None]:
@@ -136,9 +127,63 @@ class Session:
             raise
 
     def close(self) -> None:
-        if self._welcome and not self._failure:
+        self._doorbell = None
+        if self._welcome and not self._transport.failure:
             self.protocol.send_frame("DISCONNECT", {"receipt": self.receipt()})
             with contextlib.suppress(BrokerError):
                 self.await_receipts(_CLOSE_SECONDS)
-        self._failure = self._failure or ConnectionLost("the STOMP connection is closed")
-        self._transport.close()
+        self._transport.close(_CLOSE_SECONDS)
+
+    def _wait(self, done: Callable[[], object], seconds: float | None = None) -> None:
+        """Give the connection up once nothing has moved for `seconds`."""
+        seconds = seconds or self._timeout
+        progress, deadline = None, 0.0
+        while True:
+            self._news.clear()
+            if done():
+                return
+            self.flush()
+            state = (len(self.awaited), len(self.messages), self._transport.unframed)
+            if progress != state:
+                progress, deadline = state, monotonic() + seconds
+            if monotonic() >= deadline:
+                self._fail(self._transport.error(f"no answer within {seconds:g} s"))
+            self._news.wait(deadline - monotonic())
+
+    def _fail(self, error: BrokerError) -> None:
+        self._transport.failure = self._transport.failure or error
+        self._on_pause()
+
+    def _on_pause(self) -> None:
+        self._news.set()
+        worth_a_poll = self.messages or self.unreadable or self._transport.failure
+        if worth_a_poll and (doorbell := self._doorbell):
+            doorbell.ring()
+
+    def _on_frame(self, frame: Any, raw: bytes) -> bool:
+        """True if the listeners need not hear of it."""
+        if self._cut:
+            self._cut = not PREAMBLE_END_RE.search(raw)
+        elif frame.cmd != "MESSAGE":
+            # After an ERROR, a receipt proves nothing.
+            return bool(self._transport.failure)
+        elif frame.body or PREAMBLE_END_RE.search(raw):
+            self.messages.append(frame)
+        else:
+            self._cut = True
+            self.unreadable.append(frame)
+        return True
+
+    def on_connected(self, frame: Any) -> None:
+        # stomp.py beats at the very end of the agreed time, which is too late for ActiveMQ.
+        self.protocol.send_sleep = self.protocol.heartbeats[0] / 2000
+        self._welcome = frame.headers
+
+    def on_receipt(self, frame: Any) -> None:
+        self.awaited.pop(frame.headers["receipt-id"], None)
+
+    def on_error(self, frame: Any) -> None:
+        self._fail(ErrorFrame(frame))
+
+    def on_disconnected(self) -> None:
+        self._fail(self._transport.error("it closed the connection"))

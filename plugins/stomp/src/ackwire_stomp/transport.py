@@ -1,133 +1,152 @@
-"""The socket under stomp.py's protocol classes, turned by its owner with no thread of its own.
+"""The socket under stomp.py, which does the framing, parsing and heart-beats on its own threads.
 
-stomp.py's own transport needs two threads, waits without a deadline, and can miss a closed TLS
-connection.
+Its stock socket hides why a connection failed, writes without a deadline and once for each frame,
+and misses a closed TLS connection. So this fills in `BaseTransport` in its place.
 """
 
-import math
+import contextlib
 import selectors
 import socket
 import ssl
-from time import monotonic
+import threading
+from collections.abc import Callable
 from typing import Any
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell, Tls, Url
-from ackwire_stomp import frames
+from stomp.transport import BaseTransport
+from stomp.utils import convert_frame, pack
+
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url
 from ackwire_stomp.options import StompOptions
 
-_CHUNK_BYTES = 256 * 1024
+_READ_BYTES = 16 * 1024
+_WRITE_BYTES = 256 * 1024
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
-_MISSED_BEATS = 3
 
 
-class Transport:
-    def __init__(self, url: Url, options: StompOptions) -> None:
-        secure = url.scheme == "stomp+ssl"
-        context = (options.tls or Tls()).context() if secure else None
-        for self.current_host_and_port in url.addresses(61614 if secure else 61613):
+class Transport(BaseTransport):  # type: ignore[misc]
+    def __init__(
+        self,
+        url: Url,
+        options: StompOptions,
+        on_message: Callable[[Any, bytes], bool],
+        on_pause: Callable[[], None],
+    ) -> None:
+        """`on_message` may take a frame before the listeners. `on_pause` ends a run of frames."""
+        super().__init__(auto_decode=False)
+        self.vhost = url.path or "/"
+        self.failure: BrokerError | None = None
+        self.unframed = 0
+        """Bytes read, line ends aside, that stomp.py has not made a frame of yet."""
+        self._url, self._options = url, options
+        self._on_message, self._on_pause = on_message, on_pause
+        self._gathered: list[bytes] = []
+        # A TLS socket must not be read and written at the same moment.
+        self._using, self._writing = threading.Lock(), threading.Lock()
+
+    def attempt_connection(self) -> None:
+        secure = self._url.scheme == "stomp+ssl"
+        context = (self._options.tls or Tls()).context() if secure else None
+        for host, port in self._url.addresses(61614 if secure else 61613):
+            self.current_host_and_port = (host, port)
             try:
-                self._socket = self._connect(context, options.timeout)
+                connection = socket.create_connection((host, port), self._options.timeout)
+                if context:
+                    connection = context.wrap_socket(connection, server_hostname=host)
                 break
             except OSError as error:
-                failure = self._failure(error)
+                failure = self.error(error)
         else:
             raise failure
-        self.vhost = url.path or "/"
-        self.escapes_cr = False
-        self._selector = selectors.DefaultSelector()
-        self._selector.register(self._socket, selectors.EVENT_READ)
-        self._doorbell: Doorbell | None = None
-        self._splitter = frames.Splitter()
-        self._outbox = bytearray()
-        self._beat_every = self._longest_silence = math.inf
-        self._wrote_at = self._heard_at = monotonic()
-
-    @property
-    def address(self) -> str:
-        return "{}:{}".format(*self.current_host_and_port)
-
-    @property
-    def unwritten(self) -> int:
-        return len(self._outbox)
-
-    def set_listener(self, name: str, listener: object) -> None:
-        """stomp.py registers its heart-beat thread here. `turn` does that work."""
+        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+        connection.setblocking(False)
+        self._socket = connection
+        self._readable, self._writable = selectors.DefaultSelector(), selectors.DefaultSelector()
+        self._readable.register(connection, selectors.EVENT_READ)
+        self._writable.register(connection, selectors.EVENT_WRITE)
 
     def transmit(self, frame: Any) -> None:
-        """stomp.py hands over each frame, with its header values escaped."""
-        headers = frame.headers
-        if self.escapes_cr:
-            headers = {name: str(value).replace("\r", "\\r") for name, value in headers.items()}
-        self._outbox += frames.encode(frame.cmd, headers, frame.body or b"")
+        """Frames wait for `flush`, and heart-beats do not. stomp.py would also log the password."""
+        if frame.cmd:
+            self._gathered += convert_frame(frame)
+        else:
+            super().transmit(frame)
 
-    def beat(self, send_seconds: float, receive_seconds: float) -> None:
-        """Keep to the agreed heart-beats. 0 means none."""
-        self._beat_every = send_seconds / 2 or math.inf
-        self._longest_silence = receive_seconds * _MISSED_BEATS or math.inf
+    def flush(self) -> None:
+        if self._gathered:
+            gathered, self._gathered = self._gathered, []
+            self.send(pack(gathered))
 
-    def turn(self, timeout: float, doorbell: Doorbell | None) -> tuple[list[frames.Frame], bool]:
-        """Write what is due and wait once. Return what came, and whether the doorbell rang."""
+    def send(self, encoded_frame: bytes) -> None:
+        rest = memoryview(encoded_frame)
+        with self._writing:
+            while rest:
+                try:
+                    with self._using:
+                        rest = rest[self._socket.send(rest[:_WRITE_BYTES]) :]
+                except _NOT_NOW:
+                    if not self._writable.select(self._options.timeout):
+                        raise TimeoutError("it has stopped reading") from None
+
+    def receive(self) -> bytes:
+        self._on_pause()
         try:
-            self._write()
-            rung = self._wait(min(timeout, self._beat_every), doorbell)
-            return self._read(), rung
+            # stomp.py copies an unfinished frame at each read, so the reads grow with the frame.
+            while (chunk := self._read(max(_READ_BYTES, self.unframed))) is None:
+                self._readable.select()
         except OSError as error:
-            raise self._failure(error) from error
+            self.failure = self.failure or self.error(error)
+            return b""
+        # It counts only whole frames as signs of life, and a large one can take long.
+        self.notify("heartbeat")
+        if chunk and not self.unframed:
+            # It takes two heart-beats in a row for the end of the headers, and loses that frame.
+            chunk = chunk.lstrip(b"\n") or b"\n"
+        self.unframed += len(chunk) - chunk.count(b"\n")
+        return chunk
 
-    def close(self) -> None:
-        self._selector.close()
+    def process_frame(self, frame: Any, raw: bytes) -> None:
+        if frame.cmd != "heartbeat":
+            self.unframed -= len(raw) - raw.count(b"\n") + 1
+            if self._on_message(frame, raw):
+                return
+        super().process_frame(frame, raw)
+
+    def disconnect_socket(self) -> None:
+        """Only stomp.py's heart-beat thread calls it."""
+        self.failure = self.failure or self.error("its heart-beats have stopped")
+        self.cleanup()
+
+    def cleanup(self) -> None:
+        self.running = False
+        with self._using, contextlib.suppress(OSError):
+            self._socket.shutdown(socket.SHUT_RDWR)
+
+    def close(self, timeout: float) -> None:
+        self.cleanup()
+        self.io_thread.join(timeout)
+        self._readable.close()
+        self._writable.close()
         self._socket.close()
 
-    def _connect(self, context: ssl.SSLContext | None, timeout: float) -> socket.socket:
-        connection = socket.create_connection(self.current_host_and_port, timeout)
-        connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
-        if context:
-            host = self.current_host_and_port[0]
-            connection = context.wrap_socket(connection, server_hostname=host)
-        connection.setblocking(False)
-        return connection
-
-    def _write(self) -> None:
-        now = monotonic()
-        if not self._outbox and now - self._wrote_at >= self._beat_every:
-            self._outbox += b"\n"
-        try:
-            while self._outbox:
-                del self._outbox[: self._socket.send(self._outbox[:_CHUNK_BYTES])]
-                self._wrote_at = now
-        except _NOT_NOW:
-            pass
-        except (BrokenPipeError, ConnectionResetError):
-            # The server's last words may say why, and are still there to be read.
-            self._outbox.clear()
-
-    def _wait(self, timeout: float, doorbell: Doorbell | None) -> bool:
-        if doorbell is not self._doorbell:
-            if self._doorbell:
-                self._selector.unregister(self._doorbell)
-            if doorbell:
-                self._selector.register(doorbell, selectors.EVENT_READ)
-            self._doorbell = doorbell
-        writing = selectors.EVENT_WRITE if self._outbox else 0
-        self._selector.modify(self._socket, selectors.EVENT_READ | writing)
-        return any(key.fileobj is doorbell for key, _ in self._selector.select(timeout))
-
-    def _read(self) -> list[frames.Frame]:
-        try:
-            # A TLS record fits in a chunk, so nothing decrypted is left where a select is blind.
-            chunk = self._socket.recv(_CHUNK_BYTES)
-        except _NOT_NOW:
-            if (silence := monotonic() - self._heard_at) > self._longest_silence:
-                raise TimeoutError(f"silent for {silence:.1f} s") from None
-            return []
-        if not chunk:
-            raise ConnectionResetError("it closed the connection")
-        self._heard_at = monotonic()
-        return self._splitter.feed(chunk)
-
-    def _failure(self, error: OSError) -> BrokerError:
-        final = isinstance(error, ssl.SSLCertVerificationError) or (
-            isinstance(error, ssl.SSLError) and "ALERT" in str(error.reason)
+    def error(self, cause: object) -> BrokerError:
+        final = isinstance(cause, ssl.SSLCertVerificationError) or (
+            isinstance(cause, ssl.SSLError) and "ALERT" in str(cause.reason)
         )
+        host, port = self.current_host_and_port
         kind = BrokerRefused if final else ConnectionLost
-        return kind(f"the STOMP server at {self.address}: {error}")
+        return kind(f"the STOMP server at {host}:{port}: {cause}")
+
+    def _read(self, wanted: int) -> bytes | None:
+        """What is there now; None if that is nothing, and empty at the end."""
+        pieces: list[bytes] = []
+        try:
+            with self._using:
+                while wanted > 0 and (piece := self._socket.recv(wanted)):
+                    pieces.append(piece)
+                    wanted -= len(piece)
+        except OSError as error:
+            if not pieces:
+                if isinstance(error, _NOT_NOW):
+                    return None
+                raise
+        return b"".join(pieces)
