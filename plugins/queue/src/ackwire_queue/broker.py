@@ -1,0 +1,130 @@
+"""The plugin's declaration, for both databases."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from ackwire.broker import (
+    STOP,
+    STOP_AFTER_BATCH,
+    Broker,
+    ConfigError,
+    Consumer,
+    Link,
+    Producer,
+    Purpose,
+    Subscription,
+    Url,
+    leased,
+)
+from ackwire_queue import schema
+from ackwire_queue.catalog import Queue, fault_in_name, open_queue
+from ackwire_queue.consumer import QueueConsumer
+from ackwire_queue.database import Database
+from ackwire_queue.options import QueueOptions
+from ackwire_queue.producer import MOST_BYTES, QueueProducer
+from ackwire_queue.sqlite import Sqlite
+
+_PARALLEL = 4
+_POSTGRES_PORT = 5432
+
+
+class QueueBroker(Broker[QueueOptions]):
+    api_version = 1
+    name = "queue"
+    options_model = QueueOptions
+    verbs = (leased.ACK, leased.NACK, leased.TERM, leased.IN_PROGRESS, STOP, STOP_AFTER_BATCH)
+    max_message_bytes = MOST_BYTES
+
+    def __init__(self, url: Url, options: QueueOptions, folder: Path) -> None:
+        super().__init__(url, options, folder)
+        self.concurrency = _PARALLEL if options.per_run else 1
+        self._imposed: set[str] = set()
+        self._file = self._sqlite_file() if url.scheme == "sqlite" else None
+        self._place = self._file or (url.addresses(_POSTGRES_PORT), url.path or url.username)
+
+    def _sqlite_file(self) -> Path:
+        url = self.url
+        if url.hosts or url.username or url.query or url.path in ("", ":memory:"):
+            raise ConfigError(
+                "a SQLite URL names a file and nothing else: sqlite:///queue.db is a relative "
+                "path, sqlite:////var/queue.db an absolute one"
+            )
+        if "\0" in url.path:
+            raise ConfigError("a file's name cannot hold a NUL")
+        if self.options.tls:
+            raise ConfigError("tls is for PostgreSQL; SQLite has no connection")
+        return (self.folder / url.path).resolve()
+
+    def check(self, subscription: Subscription) -> None:
+        if fault := fault_in_name(subscription.sources[0]):
+            raise ConfigError(fault)
+        self._check_driver()
+
+    def _check_driver(self) -> None:
+        if self._file is None and find_spec("psycopg") is None:
+            raise ConfigError("PostgreSQL needs psycopg: install ackwire-queue's extra `postgres`")
+
+    def check_beside(
+        self, subscription: Subscription, other: Broker[Any], theirs: Subscription
+    ) -> None:
+        if not isinstance(other, QueueBroker):
+            return
+        if (self._place, subscription.sources) == (other._place, theirs.sources):
+            given = other.options.stored()
+            for key, value in self.options.stored().items():
+                if given.get(key, value) != value:
+                    raise ConfigError(
+                        f"{subscription.name} and {theirs.name} give the queue "
+                        f"{theirs.sources[0]!r} different {key}; give them once, or alike"
+                    )
+
+    def derive(self, purpose: Purpose) -> "QueueBroker":
+        """A service's settings are its source's. Every other queue keeps its own."""
+        if self.for_target:
+            return self
+        options = self.options.model_copy(update={"size_limits": None, "priorities": None})
+        return QueueBroker(self.url, options, self.folder)
+
+    def dead_letter_destination(self, group: str, given: str | None) -> str:
+        name = super().dead_letter_destination(group, given)
+        if fault := fault_in_name(name):
+            raise ConfigError(fault)
+        return name
+
+    def connect(self, *, create: bool = True) -> Database:
+        if self._file is not None:
+            return Sqlite(self._file, self.options.timeout, create=create)
+        self._check_driver()
+        from ackwire_queue.postgres import Postgres
+
+        return Postgres(self.url, self.options)
+
+    @contextmanager
+    def _opening(self) -> Iterator[Database]:
+        database = self.connect()
+        try:
+            schema.prepare(database)
+            yield database
+        except BaseException:
+            database.close()
+            raise
+
+    def _open_queue(self, database: Database, name: str) -> Queue:
+        # Only once, so that a reconnect does not undo what a newer service has set since.
+        given = self.options.stored()
+        queue = open_queue(database, name, given, impose=name not in self._imposed)
+        if given:
+            self._imposed.add(name)
+        return queue
+
+    def consumer(self, subscription: Subscription, link: Link) -> Consumer:
+        with self._opening() as database:
+            queue = self._open_queue(database, subscription.sources[0])
+            return QueueConsumer(database, queue.id, self.options, subscription, link)
+
+    def producer(self) -> Producer:
+        with self._opening() as database:
+            return QueueProducer(database, self._open_queue)

@@ -1,0 +1,116 @@
+"""The little in which SQLite and PostgreSQL differ.
+
+Statements are written once, with `:name` parameters and these words of each dialect:
+
+    $now          the database's clock
+    $among        "is one of the parameter `ids`"
+    $numbered     a table of `ids`, with the columns `place` (from 1) and `value`
+    $list         an aggregate, as a JSON array
+    $skip_locked  ends a SELECT whose rows are about to be changed
+    $serial, $key, $bytes, $tuned    for the schema
+"""
+
+import json
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager, suppress
+from typing import Any, NamedTuple
+
+from ackwire.broker import BrokerError, ConnectionLost, Doorbell
+
+Row = tuple[Any, ...]
+
+
+class DiskFull(ConnectionLost):
+    """The database cannot grow. Nothing of the failed transaction was stored."""
+
+
+class Entry(NamedTuple):
+    """A new message, as it is stored."""
+
+    size_group: int
+    priority: int
+    size: int
+    format: str
+    given_priority: int | None
+    headers: str | None
+    envelope: str | None
+    key: bytes | None
+    body: bytes | None
+
+
+class Database(ABC):
+    """One connection. Its methods raise `ConnectionLost` or `BrokerRefused`."""
+
+    name: str
+    """For messages; without a password."""
+
+    @abstractmethod
+    def query(self, sql: str, **parameters: Any) -> list[Row]: ...
+
+    @abstractmethod
+    def change(self, sql: str, **parameters: Any) -> int:
+        """Returns the number of rows."""
+
+    def columns(self, names: str, select: str, **parameters: Any) -> list[Row]:
+        """The rows of `select`, in no certain order. Only for whole numbers and text.
+
+        They travel as one row. sqlite3 gives up the GIL for every row, and waiting for a busy
+        handler to give it back would keep the database locked.
+        """
+        lists = ", ".join(f"$list({name})" for name in names.split(", "))
+        (row,) = self.query(f"SELECT {lists} FROM ({select}) AS found", **parameters)
+        return list(zip(*(json.loads(column or "[]") for column in row), strict=True))
+
+    @contextmanager
+    def transaction(self, queue: int, *, alone: bool = False) -> Iterator[None]:
+        """With `alone`, no other transaction of that queue runs meanwhile."""
+        self._begin(queue, alone)
+        try:
+            yield
+            self._commit()
+        except BaseException:
+            with suppress(BrokerError):
+                self.change("ROLLBACK")
+            raise
+
+    @abstractmethod
+    def _begin(self, queue: int, alone: bool) -> None: ...
+
+    def _commit(self) -> None:
+        self.change("COMMIT")
+
+    @abstractmethod
+    def patience(self, size: int) -> AbstractContextManager[object]:
+        """Allow the statements within it the time to move about this many bytes."""
+
+    @abstractmethod
+    def has_tables(self) -> bool: ...
+
+    def make_durable(self) -> None:  # noqa: B027
+        """Called once the format is known to be ours, before anything is written."""
+
+    def check_present(self) -> None:  # noqa: B027
+        """Raise `ConnectionLost` if others can no longer reach what this connection sees."""
+
+    @abstractmethod
+    def append(self, queue: int, revision: int, entries: Sequence[Entry]) -> bool:
+        """Store and announce all of them, or none if the queue is no longer at that revision."""
+
+    @abstractmethod
+    def listen(self, queue: int) -> None: ...
+
+    @abstractmethod
+    def announce(self, queue: int) -> None:
+        """Wake that queue's listeners, once this transaction has committed."""
+
+    @abstractmethod
+    def heard(self) -> bool:
+        """Whether anything was announced since the last call."""
+
+    @abstractmethod
+    def wait(self, doorbell: Doorbell, timeout: float) -> bool:
+        """Wait for a ring or an announcement. True for the latter."""
+
+    @abstractmethod
+    def close(self) -> None: ...

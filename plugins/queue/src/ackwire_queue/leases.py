@@ -1,0 +1,135 @@
+"""Moves messages between waiting, delayed and leased. Call these within a transaction.
+
+A message is waiting while its `due_at` is null. Otherwise that is when its delay or lease ends.
+Whatever is done to a leased message names the holder, so a lapsed holder can change nothing.
+"""
+
+import secrets
+from collections.abc import Collection, Iterable, Mapping
+
+from ackwire_queue.database import Database, Row
+from ackwire_queue.message import ARRIVED_AT, CONTENT_COLUMNS, ID, SIZE, TICKET_COLUMNS, Ticket
+from ackwire_queue.terms import DELAYED, EXCLUSIVE, LEASED, PRIORITIES, SECOND, WAITING
+
+_MOST_REVIVED = 10_000
+_FIRST = f"""SELECT {TICKET_COLUMNS} FROM ackwire_messages
+    WHERE queue = :queue AND due_at IS NULL AND {{}} ORDER BY priority, id LIMIT {{}}"""
+_OURS = "id $among AND holder = :holder"
+_WAITING = f"state = {WAITING}, due_at = NULL, holder = NULL"
+
+
+def microseconds(seconds: float) -> int:
+    return round(seconds * SECOND)
+
+
+class Leases:
+    def __init__(self, database: Database, queue: int, seconds: float) -> None:
+        self.holder = secrets.randbits(63)
+        self._database = database
+        self._queue = queue
+        self._lease = microseconds(seconds)
+
+    def pick(self, quotas: Mapping[int, int], most: int, most_bytes: int) -> list[Ticket]:
+        """The next ones by priority and arrival, up to each group's quota. At least one, if any."""
+        heads = " UNION ALL ".join(
+            f"SELECT * FROM ({_FIRST.format(f'size_group = {group}', f':most{group}')} "
+            f"$skip_locked) AS head{group}"
+            for group in quotas
+        )
+        if len(quotas) > 1:
+            heads += " ORDER BY priority, id LIMIT :most"
+        limits = {f"most{group}": min(quota, most) for group, quota in quotas.items()}
+        tickets = self._database.columns(
+            TICKET_COLUMNS, heads, queue=self._queue, most=most, **limits
+        )
+        tickets.sort()
+        for count, ticket in enumerate(tickets):
+            most_bytes -= ticket[SIZE]
+            if most_bytes < 0:
+                return tickets[: max(count, 1)]
+        return tickets
+
+    def overdue_exclusive(self, arrived_by: int) -> list[Ticket]:
+        """The first exclusive message that has waited since then, if there is one."""
+        heads = " UNION ALL ".join(
+            f"SELECT * FROM ({_FIRST.format(f'size_group = {EXCLUSIVE} AND priority = {rank}', 1)})"
+            f" AS head{rank}"
+            for rank in range(len(PRIORITIES))
+        )
+        tickets = self._database.columns(TICKET_COLUMNS, heads, queue=self._queue)
+        return sorted(ticket for ticket in tickets if ticket[ARRIVED_AT] <= arrived_by)[:1]
+
+    def take(self, tickets: Iterable[Ticket]) -> None:
+        self._database.change(
+            f"""UPDATE ackwire_messages SET state = {LEASED}, due_at = $now + :lease,
+            holder = :holder, deliveries = deliveries + 1 WHERE id $among""",
+            ids=[ticket[ID] for ticket in tickets],
+            holder=self.holder,
+            lease=self._lease,
+        )
+
+    def contents(self, tickets: Collection[Ticket]) -> dict[int, Row]:
+        """Call it after the commit, so that reading large bodies holds nobody up."""
+        with self._database.patience(sum(ticket[SIZE] for ticket in tickets)):
+            rows = self._database.query(
+                f"SELECT {CONTENT_COLUMNS} FROM ackwire_contents WHERE id $among",
+                ids=[ticket[ID] for ticket in tickets],
+            )
+        return {row[0]: row for row in rows}
+
+    def renew(self, ids: Collection[int]) -> set[int]:
+        """Returns those that are no longer ours."""
+        renewed = self._database.change(
+            f"UPDATE ackwire_messages SET due_at = $now + :lease WHERE {_OURS}",
+            ids=ids,
+            holder=self.holder,
+            lease=self._lease,
+        )
+        return set() if renewed == len(ids) else set(ids).difference(self._ours(ids))
+
+    def _ours(self, ids: Collection[int]) -> list[int]:
+        select = f"SELECT id FROM ackwire_messages WHERE {_OURS}"
+        return [row[0] for row in self._database.columns("id", select, ids=ids, holder=self.holder)]
+
+    def delete(self, ids: Collection[int]) -> int:
+        """Returns how many were still ours."""
+        deleted = self._database.change(
+            f"DELETE FROM ackwire_messages WHERE {_OURS}", ids=ids, holder=self.holder
+        )
+        if deleted != len(ids):
+            others = "SELECT id FROM ackwire_messages WHERE id $among"
+            ids = set(ids).difference(row[0] for row in self._database.query(others, ids=ids))
+        self._database.change("DELETE FROM ackwire_contents WHERE id $among", ids=ids)
+        return deleted
+
+    def give_back(self, ids: Collection[int], delay: float, *, delivered: bool) -> int:
+        """Returns how many were still ours. They keep their place in the order."""
+        delayed = f"state = {DELAYED}, due_at = $now + :delay, holder = NULL"
+        self._database.announce(self._queue)
+        return self._database.change(
+            f"""UPDATE ackwire_messages SET {delayed if delay else _WAITING},
+            deliveries = deliveries - :unseen WHERE {_OURS}""",
+            ids=ids,
+            holder=self.holder,
+            delay=microseconds(delay),
+            unseen=int(not delivered),
+        )
+
+    def revive(self, state: int, group: int) -> None:
+        """Let those wait again whose delay or lease has ended."""
+        lapsed = self._database.columns(
+            "id",
+            """SELECT id FROM ackwire_messages WHERE queue = :queue AND state = :state
+            AND size_group = :size_group AND due_at <= $now ORDER BY due_at LIMIT :most
+            $skip_locked""",
+            queue=self._queue,
+            state=state,
+            size_group=group,
+            most=_MOST_REVIVED,
+        )
+        if lapsed:
+            self._database.change(
+                f"UPDATE ackwire_messages SET {_WAITING} WHERE id $among",
+                ids=[row[0] for row in lapsed],
+            )
+            self._database.announce(self._queue)

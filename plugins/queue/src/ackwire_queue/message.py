@@ -1,0 +1,59 @@
+"""A delivery from the queue. Its `raw` is a `Ticket` and a row of contents."""
+
+import json
+from collections.abc import Mapping
+from typing import Any, Final
+
+from ackwire.broker import Message, text_or_bytes
+from ackwire_queue import headers
+from ackwire_queue.terms import GROUPS, PRIORITIES, SECOND
+
+# Plain tuples, as the database returns them: they are made for every message.
+TICKET_COLUMNS: Final = "priority, id, size_group, size, deliveries, arrived_at, not_before"
+PRIORITY, ID, GROUP, SIZE, DELIVERIES, ARRIVED_AT, NOT_BEFORE = range(7)
+Ticket = tuple[Any, ...]
+"""What scheduling knows of a message. Tickets sort by priority, then by arrival."""
+
+CONTENT_COLUMNS: Final = "id, format, given_priority, headers, envelope, key, body"
+_FORMAT, _GIVEN_PRIORITY, _HEADERS, _ENVELOPE, _KEY, BODY = range(1, 7)
+
+
+class QueueMessage(Message):
+    __slots__ = ()
+
+    @property
+    def source(self) -> str:
+        return str(self.stream.label)
+
+    @property
+    def id(self) -> str:
+        return str(self.raw[0][ID])
+
+    @property
+    def key(self) -> str | bytes | None:
+        key: str | bytes | None = text_or_bytes(self.raw[1][_KEY])
+        return super().key if key is None else key
+
+    @property
+    def is_null(self) -> bool:
+        return self.raw[1][BODY] is None
+
+    @property
+    def meta(self) -> Mapping[str, Any]:
+        ticket, content = self.raw
+        return {
+            "size_group": GROUPS[ticket[GROUP]],
+            "priority": PRIORITIES[ticket[PRIORITY]],
+            "format": content[_FORMAT],
+            "arrived_at": ticket[ARRIVED_AT] / SECOND,
+            "deliveries": ticket[DELIVERIES] + 1,
+            **json.loads(content[_ENVELOPE] or "{}"),
+        }
+
+    def header_items(self) -> headers.Headers:
+        return headers.load(self.raw[1][_HEADERS])
+
+
+def given_priority(message: Message | None) -> int | None:
+    """What its publisher gave it, if it came from a queue."""
+    return message.raw[1][_GIVEN_PRIORITY] if isinstance(message, QueueMessage) else None

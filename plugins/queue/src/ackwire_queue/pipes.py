@@ -1,0 +1,70 @@
+"""Wakes the services of a SQLite queue, through named pipes in a folder beside the file.
+
+A wake-up only saves time: a service that misses one finds the message at its next look.
+"""
+
+import errno
+import os
+import secrets
+import stat
+from contextlib import suppress
+from pathlib import Path
+
+
+def _folder(database: Path) -> str:
+    return f"{database}-wake"
+
+
+class Listener:
+    def __init__(self, database: Path, queue: int) -> None:
+        folder = Path(_folder(database))
+        # Whoever may write to the database may wake its services.
+        mode = database.stat().st_mode & 0o666
+        with suppress(FileExistsError):
+            folder.mkdir()
+            folder.chmod(mode | (mode & 0o444) >> 2)
+        self._path = folder / f"{queue}-{secrets.token_hex(8)}"
+        # Under its real name, a pipe that is not open yet would be taken for a dead service's.
+        unopened = self._path.with_name(f"new-{self._path.name}")
+        os.mkfifo(unopened)
+        # Open for writing too, or it would read as ended once a publisher has closed it.
+        self._descriptor = os.open(unopened, os.O_RDWR | os.O_NONBLOCK)
+        os.fchmod(self._descriptor, mode)
+        unopened.rename(self._path)
+
+    def fileno(self) -> int:
+        return self._descriptor
+
+    def heard(self) -> bool:
+        try:
+            return bool(os.read(self._descriptor, 65536))
+        except BlockingIOError:
+            return False
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+        with suppress(OSError):
+            self._path.unlink()
+
+
+def wake(database: Path, queue: int) -> None:
+    with suppress(OSError), os.scandir(_folder(database)) as entries:
+        for entry in entries:
+            if entry.name.startswith(f"{queue}-"):
+                with suppress(OSError):
+                    _ring(entry.path)
+
+
+def _ring(pipe: str) -> None:
+    if not stat.S_ISFIFO(os.lstat(pipe).st_mode):
+        return
+    try:
+        descriptor = os.open(pipe, os.O_WRONLY | os.O_NONBLOCK | os.O_NOFOLLOW)
+    except OSError as error:
+        if error.errno == errno.ENXIO:  # Nobody reads it: its service was killed.
+            Path(pipe).unlink()
+        return
+    try:
+        os.write(descriptor, b"\0")
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,125 @@
+"""Publishing: each message is examined and placed before it is stored."""
+
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Final
+
+from ackwire import Unavailable
+from ackwire.broker import Outgoing, Producer, PublishError, text_or_bytes
+from ackwire_queue import documents, headers
+from ackwire_queue.catalog import Queue, fault_in_name
+from ackwire_queue.database import Database, DiskFull, Entry
+from ackwire_queue.message import given_priority
+from ackwire_queue.settings import Settings
+from ackwire_queue.terms import FORMATS, PRIORITIES, Format
+
+FORMAT_HEADER: Final = "ackwire-format"
+MOST_BYTES: Final = 999_000_000
+"""SQLite stores 10^9 bytes in a row, and PostgreSQL a little more in a value."""
+
+# One transaction, kept short for the sake of the others.
+_BATCH_MESSAGES = 1000
+_BATCH_BYTES = 4 * 2**20
+_KNOWN_QUEUES = 1024
+
+
+class NoSpace(PublishError, Unavailable):
+    """Not the message's fault, so a subscriber that publishes it pauses and uses no attempt."""
+
+
+class QueueProducer(Producer):
+    def __init__(self, database: Database, open_queue: Callable[[Database, str], Queue]) -> None:
+        self._database = database
+        self._open_queue = open_queue
+        self._queues: dict[str, Queue] = {}
+
+    def send(self, messages: Sequence[Outgoing]) -> Mapping[int, PublishError]:
+        refused: dict[int, PublishError] = {}
+        by_queue: defaultdict[str, dict[int, Outgoing]] = defaultdict(dict)
+        for position, message in enumerate(messages):
+            by_queue[message.destination][position] = message
+        for name, its_messages in by_queue.items():
+            if fault := fault_in_name(name):
+                refused |= dict.fromkeys(its_messages, PublishError(fault))
+                continue
+            for batch in _batches(its_messages):
+                try:
+                    refused |= self._store(name, batch)
+                except DiskFull as error:
+                    refused |= dict.fromkeys(batch, NoSpace(str(error)))
+        return refused
+
+    def _store(self, name: str, batch: Mapping[int, Outgoing]) -> dict[int, PublishError]:
+        while True:
+            queue = self._queue(name)
+            entries, refused = [], {}
+            for position, message in batch.items():
+                try:
+                    entries.append(_entry(message, queue.settings))
+                except (TypeError, ValueError, RecursionError) as error:
+                    refused[position] = PublishError(f"cannot store it in {name}: {error}")
+            if not entries or self._database.append(queue.id, queue.revision, entries):
+                return refused
+            del self._queues[name]
+
+    def _queue(self, name: str) -> Queue:
+        if name not in self._queues:
+            if len(self._queues) >= _KNOWN_QUEUES:
+                self._queues.clear()
+            self._queues[name] = self._open_queue(self._database, name)
+        return self._queues[name]
+
+    def close(self) -> None:
+        self._database.close()
+
+
+def _batches(messages: Mapping[int, Outgoing]) -> Iterator[dict[int, Outgoing]]:
+    batch: dict[int, Outgoing] = {}
+    size = 0
+    for position, message in messages.items():
+        size += len(message.body)
+        if batch and (len(batch) == _BATCH_MESSAGES or size > _BATCH_BYTES):
+            yield batch
+            batch, size = {}, len(message.body)
+        batch[position] = message
+    yield batch
+
+
+def _entry(message: Outgoing, settings: Settings) -> Entry:
+    body, size = message.body, len(message.body)
+    stored_headers = headers.dump(message.headers)
+    if (total := size + len(stored_headers or "") + len(message.key or b"")) > MOST_BYTES:
+        raise ValueError(f"it has {total} bytes, and the most is {MOST_BYTES}")
+    given = _priority(message)
+    format, envelope = documents.examine(body, _format(message.headers))
+    group, priority = settings.place(size, format, given, envelope, message.headers)
+    return Entry(
+        group,
+        priority,
+        size,
+        format,
+        given,
+        stored_headers,
+        json.dumps(envelope) if envelope else None,
+        message.key,
+        None if message.is_null else body,
+    )
+
+
+def _priority(message: Outgoing) -> int | None:
+    if message.priority is None:
+        return given_priority(message.origin)
+    word = str(message.priority).strip().lower()
+    if word not in PRIORITIES:
+        raise ValueError(f"priority must be one of {', '.join(PRIORITIES)}, not {word[:40]!r}")
+    return PRIORITIES.index(word)
+
+
+def _format(items: headers.Headers) -> Format | None:
+    """An unknown word is ignored: refusing it would also refuse that message's dead letter."""
+    for name, value in reversed(items):
+        if name.lower() == FORMAT_HEADER:
+            word = str(text_or_bytes(value)).strip().lower()
+            return next((format for format in FORMATS if format == word), None)
+    return None

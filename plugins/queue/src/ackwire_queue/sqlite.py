@@ -1,0 +1,179 @@
+"""The queue in a SQLite file, for the processes of one machine."""
+
+import sqlite3
+import time
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell
+from ackwire_queue import pipes
+from ackwire_queue.database import Database, DiskFull, Entry, Row
+
+_DIALECT = {
+    "now": ":now",
+    "among": "IN (SELECT value FROM json_each(:ids))",
+    "numbered": "(SELECT key + 1 AS place, value FROM json_each(:ids))",
+    "list": "json_group_array",
+    "skip_locked": "",
+    "serial": "INTEGER PRIMARY KEY AUTOINCREMENT",
+    "key": "INTEGER PRIMARY KEY",
+    "bytes": "BLOB",
+    "tuned": "",
+}
+_PRAGMAS = (
+    "synchronous = FULL",
+    "fullfsync = ON",
+    "journal_mode = WAL",
+    f"journal_size_limit = {64 * 2**20}",
+    # Some builds overwrite what is deleted, which holds the lock for long after a large message.
+    "secure_delete = FAST",
+)
+_HOPELESS = {
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_CORRUPT,
+    sqlite3.SQLITE_NOTADB,
+    sqlite3.SQLITE_PERM,
+    sqlite3.SQLITE_READONLY,
+}
+# SQLite's own wait for a lock backs off to 100 ms, so busy processes would starve the others.
+_RETRY_SECONDS = 0.001
+
+
+@cache
+def _translated(sql: str) -> str:
+    return Template(sql).substitute(_DIALECT)
+
+
+class Sqlite(Database):
+    def __init__(self, path: Path, timeout: float, *, create: bool) -> None:
+        self.name = str(path)
+        self._path = path
+        self._timeout = timeout
+        self._announced: set[int] = set()
+        self._listener: pipes.Listener | None = None
+        if not path.parent.is_dir():
+            raise BrokerRefused(f"cannot open {path}: there is no folder {path.parent}")
+        if not (create or path.exists()):
+            raise BrokerRefused(f"there is no file {path}")
+        try:
+            self._connection = sqlite3.connect(
+                path, timeout=0, isolation_level=None, check_same_thread=False
+            )
+        except sqlite3.Error as error:
+            raise self._explained(error) from error
+        self._inode = path.stat().st_ino
+
+    def query(self, sql: str, **parameters: Any) -> list[Row]:
+        return self._run(_translated(sql), parameters)[1]
+
+    def change(self, sql: str, **parameters: Any) -> int:
+        return self._run(_translated(sql), parameters)[0].rowcount
+
+    def _run(
+        self, sql: str, parameters: dict[str, Any] | list[Any]
+    ) -> tuple[sqlite3.Cursor, list[Row]]:
+        if isinstance(parameters, dict):
+            parameters["now"] = time.time_ns() // 1000
+            if "ids" in parameters:
+                parameters["ids"] = str(list(parameters["ids"]))
+        deadline = time.monotonic() + self._timeout
+        while True:
+            try:
+                cursor = self._connection.execute(sql, parameters)
+                return cursor, cursor.fetchall()
+            except sqlite3.Error as error:
+                if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                    raise self._explained(error) from error
+            time.sleep(_RETRY_SECONDS)
+
+    def _explained(self, error: sqlite3.Error) -> BrokerError:
+        if _code(error) == sqlite3.SQLITE_FULL:
+            return DiskFull(f"the disk of {self.name} is full")
+        kind = BrokerRefused if _code(error) in _HOPELESS else ConnectionLost
+        return kind(f"{self.name}: {error}")
+
+    def _begin(self, queue: int, alone: bool) -> None:
+        self.change("BEGIN IMMEDIATE")
+
+    def _commit(self) -> None:
+        super()._commit()
+        self.check_present()
+        while self._announced:
+            pipes.wake(self._path, self._announced.pop())
+
+    def patience(self, size: int) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    def has_tables(self) -> bool:
+        return bool(self.query("SELECT 1 FROM sqlite_master WHERE name = 'ackwire_format'"))
+
+    def make_durable(self) -> None:
+        for pragma in _PRAGMAS:
+            self.query(f"PRAGMA {pragma}")
+
+    def check_present(self) -> None:
+        # SQLite would go on writing to a deleted file, and confirm what nobody can read.
+        try:
+            if self._path.stat().st_ino == self._inode:
+                return
+        except FileNotFoundError:
+            pass
+        raise ConnectionLost(f"{self.name} was deleted or replaced")
+
+    def append(self, queue: int, revision: int, entries: Sequence[Entry]) -> bool:
+        with self.transaction(queue):
+            current = self.query(
+                "SELECT $now FROM ackwire_queues WHERE id = :queue AND revision = :revision",
+                queue=queue,
+                revision=revision,
+            )
+            if not current:
+                return False
+            last = self._insert(
+                "ackwire_messages (queue, arrived_at, size_group, priority, size)",
+                [(queue, *current[0], *entry[:3]) for entry in entries],
+            )
+            first = last - len(entries) + 1
+            self._insert(
+                "ackwire_contents (id, format, given_priority, headers, envelope, key, body)",
+                [(number, *entry[3:]) for number, entry in enumerate(entries, first)],
+            )
+            self.announce(queue)
+        return True
+
+    def _insert(self, table: str, rows: Sequence[Row]) -> int:
+        """One statement for all, for the reason given at `columns`. Returns the last id."""
+        values = ",".join([f"({','.join('?' * len(rows[0]))})"] * len(rows))
+        flat = [value for row in rows for value in row]
+        return self._run(f"INSERT INTO {table} VALUES {values}", flat)[0].lastrowid or 0
+
+    def listen(self, queue: int) -> None:
+        try:
+            self._listener = pipes.Listener(self._path, queue)
+        except OSError as error:
+            raise BrokerRefused(f"cannot make a named pipe beside {self.name}: {error}") from error
+
+    def announce(self, queue: int) -> None:
+        self._announced.add(queue)
+
+    def heard(self) -> bool:
+        return self._listener is not None and self._listener.heard()
+
+    def wait(self, doorbell: Doorbell, timeout: float) -> bool:
+        assert self._listener is not None
+        return doorbell.wait(timeout, self._listener)
+
+    def close(self) -> None:
+        listener, self._listener = self._listener, None
+        if listener is not None:
+            listener.close()
+        self._connection.close()
+
+
+def _code(error: sqlite3.Error) -> int:
+    """The primary result code; 0 for an error of the Python module's own."""
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF

@@ -1,0 +1,45 @@
+"""Counts what a queue holds. Unlike a survey, this reads an index entry for every message."""
+
+from typing import Any
+
+from ackwire_queue.database import Database
+from ackwire_queue.services import served_groups
+from ackwire_queue.terms import DELAYED, GROUPS, LEASED, PRIORITIES, SECOND, STATES
+
+_AS_SLOW_AS_BYTES = 60 * 2**20
+
+
+def queue_stats(database: Database, queue: int) -> dict[str, Any]:
+    with database.patience(_AS_SLOW_AS_BYTES):
+        heads = database.query(
+            """SELECT size_group, priority, waiting,
+                $now - (SELECT arrived_at FROM ackwire_messages WHERE id = oldest)
+            FROM (
+                SELECT size_group, priority, count(*) AS waiting, min(id) AS oldest
+                FROM ackwire_messages WHERE queue = :queue AND due_at IS NULL
+                GROUP BY size_group, priority
+            ) AS heads""",
+            queue=queue,
+        )
+        away = dict(
+            database.query(
+                """SELECT state, count(*) FROM ackwire_messages
+                WHERE queue = :queue AND due_at IS NOT NULL GROUP BY state""",
+                queue=queue,
+            )
+        )
+    served = served_groups(database, queue)
+    return {
+        "waiting": sum(waiting for _, _, waiting, _ in heads),
+        **{STATES[state]: away.get(state, 0) for state in (DELAYED, LEASED)},
+        "size_groups": [
+            {
+                "group": GROUPS[group],
+                "priority": PRIORITIES[priority],
+                "waiting": waiting,
+                "oldest_seconds": round(max(age, 0) / SECOND, 3),
+            }
+            for group, priority, waiting, age in sorted(heads)
+        ],
+        "unserved": [GROUPS[group] for group in sorted({head[0] for head in heads} - served)],
+    }

@@ -1,0 +1,19 @@
+"""The queue's fixed lists. A word's place in its list is the number that is stored."""
+
+from typing import Final, Literal, get_args
+
+Format = Literal["edifact", "xml", "other"]
+Priority = Literal["ultra", "high", "medium", "low", "very_low"]
+
+FORMATS: Final[tuple[Format, ...]] = get_args(Format)
+PRIORITIES: Final[tuple[Priority, ...]] = get_args(Priority)
+DEFAULT_PRIORITY: Final = PRIORITIES.index("low")
+
+GROUPS: Final = ("small", "medium", "large", "exclusive")
+SMALL, MEDIUM, LARGE, EXCLUSIVE = range(len(GROUPS))
+
+STATES: Final = ("waiting", "delayed", "leased")
+WAITING, DELAYED, LEASED = range(len(STATES))
+
+SECOND: Final = 1_000_000
+"""Stored times are microseconds since 1970, by the database's clock."""
