@@ -1,0 +1,1 @@
+"""ackwire beside its peers: `python -m tests.benchmarks`. docs/performance.md has the method."""

@@ -1,0 +1,57 @@
+"""The handlers that `ackwire run` is given."""
+
+import asyncio
+import time
+
+from tests.benchmarks.programs.model import Order
+from tests.benchmarks.programs.work import count, handle, in_order
+
+
+class Sync:
+    def on_message(self, message):
+        handle(message.body)
+
+
+class Async:
+    async def on_message(self, message):
+        handle(message.body)
+
+
+class Manual:
+    def on_message(self, message):
+        handle(message.body)
+        message.respond("*ACK")
+
+
+class Batch:
+    def on_batch(self, messages):
+        for message in messages:
+            handle(message.body)
+
+
+class Model:
+    def on_message(self, payload: Order):
+        count()
+
+
+class Headers:
+    def on_message(self, message):
+        message.headers.get("header-0")
+        handle(message.body)
+
+
+class SlowSync:
+    def on_message(self, message, subscriber):
+        with in_order(message.body):
+            time.sleep(subscriber.params["seconds"])
+
+
+class SlowAsync:
+    async def on_message(self, message, subscriber):
+        with in_order(message.body):
+            await asyncio.sleep(subscriber.params["seconds"])
+
+
+class Uncounted:
+    def on_message(self, subscriber):
+        time.sleep(subscriber.params["seconds"])

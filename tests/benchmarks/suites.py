@@ -1,0 +1,321 @@
+"""What is measured, beside whom, and the target for each ratio."""
+
+import random
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from tests.benchmarks import methods
+from tests.benchmarks.contender import PROGRAMS, Contender
+from tests.benchmarks.programs.bodies import SIZE, order
+from tests.rigs.server import HOST, free_port
+
+SERVERS = ("rabbitmq", "stomp", "nats", "kafka", "mqtt", "pubsub", "streams")
+QUEUES = ("sqlite", "postgresql")
+ALL = SERVERS + QUEUES
+STORING = tuple(name for name in SERVERS if name not in ("mqtt", "pubsub"))
+BRIEF = {"seconds": 0.25, "longest": 0.35}
+
+ACKWIRE = Contender("ackwire", "run")
+ASYNC = ACKWIRE.but("ackwire async", handler="Async")
+PLAIN = Contender("plain loop", "with_client")
+KOMBU = PLAIN.but("Kombu", variant="kombu")
+FASTSTREAM_VARIANTS = {
+    "nats": ("pull", "push"),
+    "kafka": ("confluent", "aiokafka"),
+}
+TASK_QUEUES = {
+    "huey": "sqlite",
+    "litequeue": "sqlite",
+    "pgqueuer": "postgresql",
+    "procrastinate": "postgresql",
+}
+
+
+@dataclass(frozen=True)
+class Goal:
+    ours: str
+    theirs: str | None
+    """A contender, at the best of its variants. Without one the target is for the value itself."""
+    target: float | None
+    metric: str = "rate"
+
+
+@dataclass(frozen=True)
+class Case:
+    title: str
+    method: Callable
+    brokers: tuple
+    contenders: Callable
+    """From a broker's name to its contenders."""
+    goals: Callable
+    """From a broker's name to its goals."""
+    by_default: tuple | None = None
+    """The brokers of a run that names none, where all of them would take too long."""
+    seconds: float = 1.0
+    """What a round should last for the fastest contender."""
+    longest: float = 3.0
+    """What it may last for the slowest."""
+    size: int = SIZE
+    headers: dict = field(default_factory=dict)
+    work: str = "parse"
+    subscribers: int = 1
+    keys: int = 0
+    sample: int = 0
+
+    def bodies(self, numbers):
+        """Pairs of key and body."""
+        if self.keys:
+            keys = random.Random(numbers.start).choices(range(self.keys), k=len(numbers))
+            return [(str(k), order(id=n, key=k)) for n, k in zip(numbers, keys, strict=True)]
+        fields = {"sent": 0} if self.work == "note_wait" else {}
+        return [(None, order(self.size, **fields))] * len(numbers)
+
+
+def always(*items):
+    return lambda broker: items
+
+
+def faststream(broker, **changes):
+    peer = Contender("FastStream", "with_faststream").but(**changes)
+    variants = FASTSTREAM_VARIANTS.get(broker)
+    if not variants or (peer.handler == "Publish" and broker != "kafka"):
+        return [peer.but(variant=variants and variants[0])]
+    return [peer.but(f"{peer.label} ({variant})", variant=variant) for variant in variants]
+
+
+def duel(title, method, brokers, *goals, handler="Sync", ours=None, **details):
+    """ackwire against FastStream. Without goals, it has to be at least as fast."""
+
+    def contenders(broker):
+        return [ACKWIRE.but(handler=handler, keys=ours or {}), *faststream(broker, handler=handler)]
+
+    goals = goals or [Goal("ackwire", "FastStream", 1)]
+    return Case(title, method, brokers, contenders, always(*goals), **details)
+
+
+DRAIN_TARGETS = {
+    "rabbitmq": {"FastStream": 6, "Kombu": 2, "plain loop": 2},
+    "stomp": {"FastStream": 7, "plain loop": 0.9},
+    "nats": {"FastStream": 7, "plain loop": 2},
+    "kafka": {"FastStream": 15, "plain loop": None},
+    "mqtt": {"FastStream": 5, "plain loop": 0.9},
+    "pubsub": {"FastStream": 10, "plain loop": None},
+    "streams": {"FastStream": 5, "plain loop": None},
+}
+
+
+def drain_contenders(broker):
+    return [ACKWIRE, ASYNC, *faststream(broker), PLAIN, *[KOMBU] * (broker == "rabbitmq")]
+
+
+def drain_goals(broker):
+    for ours in ("ackwire", "ackwire async"):
+        yield from (Goal(ours, *target) for target in DRAIN_TARGETS[broker].items())
+        yield Goal(ours, "FastStream", 1, "memory")
+
+
+def against_task_queue(peer, broker):
+    """A case for each, so that a slow one does not shrink the backlog of a fast one."""
+    contenders = always(ACKWIRE, ASYNC, Contender(peer, "with_task_queue", variant=peer))
+    goals = always(Goal("ackwire", peer, 2), Goal("ackwire async", peer, 2))
+    return Case(f"beside {peer}", methods.race, (broker,), contenders, goals, longest=1.5)
+
+
+def overhead_contenders(broker):
+    manual = ACKWIRE.but("manual", handler="Manual", keys={"ack": "manual"})
+    metrics = ACKWIRE.but("metrics", tables={"ops": {"listen": f"{HOST}:{free_port()}"}})
+    return [ACKWIRE, metrics, *[manual] * (broker != "pubsub")]
+
+
+def overhead_goals(broker):
+    manual = Goal("manual", "ackwire", 0.8)
+    return [Goal("metrics", "ackwire", 0.9), *[manual] * (broker != "pubsub")]
+
+
+def slow(label, seconds, handler="SlowSync", **keys):
+    return ACKWIRE.but(label, handler=handler, keys={"params": {"seconds": seconds}, **keys})
+
+
+def publishing(title, pipelined):
+    def contenders(broker):
+        ours = Contender("ackwire", "with_publisher", "Publish", pipelined=pipelined)
+        peers = faststream(broker, handler="Publish", pipelined=pipelined)
+        return [ours, ours.but("ackwire async", awaited=True), *peers]
+
+    goals = always(Goal("ackwire", "FastStream", 2), Goal("ackwire async", "FastStream", 2))
+    return Case(title, methods.race, SERVERS, contenders, goals, **BRIEF)
+
+
+def command_contenders(broker):
+    peers = faststream(broker, handler="Publish", pipelined=True)
+    return [Contender("ackwire", "publish", "Publish"), *peers]
+
+
+def depths(title, brokers, shallow, goal, **details):
+    contenders = (ACKWIRE.but(f"{depth:,} waiting", depth=depth) for depth in (1_000_000, shallow))
+    goal = Goal("1,000,000 waiting", f"{shallow:,} waiting", *goal)
+    return Case(
+        title,
+        methods.deep_backlog,
+        brokers,
+        always(*contenders),
+        always(goal),
+        work="note_start",
+        **details,
+    )
+
+
+def service(**per_run):
+    return {"options": {"per_run": per_run, "run_delay": 0.0}}
+
+
+SMALL_SERVICE = ACKWIRE.but(
+    "alone",
+    keys=service(small=100),
+    neighbour=service(large=4)
+    | {"handler": f"{PROGRAMS}.handlers:Uncounted", "params": {"seconds": 0.5}},
+)
+
+
+def wide(title, brokers=SERVERS, **details):
+    return duel(title, methods.race, brokers, **BRIEF, **details)
+
+
+SUITES = {
+    "drain": [
+        Case("drain", methods.race, SERVERS, drain_contenders, drain_goals),
+        duel(
+            "batch handler",
+            methods.race,
+            ("kafka",),
+            Goal("ackwire", "FastStream", 1.5),
+            handler="Batch",
+        ),
+    ],
+    "queue": [against_task_queue(*peer) for peer in TASK_QUEUES.items()],
+    "overhead": [
+        Case(
+            "drain",
+            methods.race,
+            ALL,
+            overhead_contenders,
+            overhead_goals,
+            by_default=("rabbitmq", "nats", "kafka", "pubsub"),
+            seconds=0.6,
+        )
+    ],
+    "latency": [
+        duel(
+            "1,000 a second",
+            methods.latency,
+            SERVERS,
+            Goal("ackwire", "FastStream", 1, "median"),
+            Goal("ackwire", "FastStream", 1, "p99"),
+            work="note_wait",
+        )
+    ],
+    "idle": [
+        Case(
+            "no messages",
+            methods.idle,
+            ALL,
+            always(ACKWIRE),
+            always(Goal("ackwire", None, 1, "idle")),
+            seconds=2,
+        )
+    ],
+    "concurrency": [
+        Case(
+            "10 ms handler, 1,000 keys",
+            methods.paced_race,
+            ("rabbitmq", "kafka"),
+            always(
+                slow("1 at a time", 0.01, order_by="key"),
+                slow("64 threads", 0.01, order_by="key", concurrency=64),
+                slow("64 tasks", 0.01, "SlowAsync", order_by="key", concurrency=64),
+            ),
+            always(Goal("64 threads", "1 at a time", 50), Goal("64 tasks", "1 at a time", 50)),
+            keys=1000,
+        )
+    ],
+    "fairness": [
+        Case(
+            "two processes, 100 ms handler",
+            methods.fairness,
+            ("rabbitmq", "nats", "streams", *QUEUES),
+            always(slow("ackwire", 0.1)),
+            always(Goal("ackwire", None, 100 / 3, "share")),
+            keys=1000,
+        )
+    ],
+    "startup": [
+        Case(
+            "--help",
+            methods.help_command,
+            ("none",),
+            always(ACKWIRE, Contender("FastStream", "with_faststream")),
+            always(Goal("ackwire", "FastStream", 1, "seconds")),
+            subscribers=0,
+        ),
+        duel(
+            "first message",
+            methods.first_message,
+            SERVERS,
+            Goal("ackwire", "FastStream", 1, "seconds"),
+        ),
+    ],
+    "wide": [
+        wide("20 B bodies", size=20),
+        wide("10 KB bodies", size=10_000),
+        wide("1 MB bodies", size=1_000_000),
+        wide("payload model", handler="Model"),
+        wide(
+            "30 headers",
+            tuple(name for name in SERVERS if name != "pubsub"),
+            handler="Headers",
+            headers={f"header-{number}": f"value-{number}" for number in range(30)},
+        ),
+        wide("50 subscribers", subscribers=50),
+        # FastStream redelivers at once, and on the other brokers not at all.
+        wide(
+            "1% failing",
+            ("rabbitmq", "stomp", "nats", "kafka"),
+            work="fail_sometimes",
+            ours={"retry": {"delay": 0.0}},
+        ),
+        wide("forward", STORING, handler="Forward"),
+    ],
+    "publish": [
+        publishing("one at a time", pipelined=False),
+        publishing("pipelined", pipelined=True),
+        Case(
+            "command, 5,000 lines",
+            methods.publish_command,
+            SERVERS,
+            command_contenders,
+            always(Goal("ackwire", "FastStream", 2)),
+            by_default=("rabbitmq", "nats", "kafka"),
+        ),
+    ],
+    "backlog": [
+        depths(
+            "memory",
+            (*STORING, *QUEUES),
+            100_000,
+            (1.1, "memory"),
+            sample=30_000,
+            by_default=("rabbitmq", *QUEUES),
+        ),
+        depths("taking a message", QUEUES, 10_000, (1.5, "cost"), sample=8_000),
+    ],
+    "sizes": [
+        Case(
+            "small messages",
+            methods.behind_large,
+            QUEUES,
+            always(SMALL_SERVICE, SMALL_SERVICE.but("behind twenty of 5 MB", variant="behind")),
+            always(Goal("behind twenty of 5 MB", "alone", 2, "median")),
+            work="note_wait",
+        )
+    ],
+}
