@@ -134,7 +134,7 @@ class Connection:
         return (await self.until(self.client.request(subject, body, timeout))).data
 
     async def until(self, work: Coroutine[Any, Any, T]) -> T:
-        """Await a call of the client, which by itself would wait on after a denial or disconnect."""
+        """Await a call of the client, which alone would wait on after a denial or disconnect."""
         task = self.loop.create_task(work)
         task.add_done_callback(self.wake)
         try:

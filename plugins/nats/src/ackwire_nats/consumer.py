@@ -46,6 +46,8 @@ class NatsConsumer(Consumer):
         self._config: dict[str, Any] = self._info["config"]
         self._path = f"{self._info['stream_name']}.{self._info['name']}"
         self.lease = min([self._config["ack_wait"], *self._config.get("backoff", ())]) / SECOND
+        self._first_delivery = f"$JS.ACK.{self._path}.1."
+        """How the reply subject of a first delivery starts, which spares parsing most of them."""
         connection.run(self._start())
 
     @abstractmethod
@@ -69,15 +71,17 @@ class NatsConsumer(Consumer):
         self._watcher = asyncio.create_task(self._watch())
 
     async def _on_delivery(self, delivery: Msg) -> None:
-        # A header named Status proves nothing: a publisher may have set it.
-        if not delivery.reply.startswith("$JS.ACK."):
+        # The reply subject tells what this is. A header named Status may be a publisher's own.
+        if delivery.reply.startswith(self._first_delivery):
+            redelivered = False
+        elif delivery.reply.startswith("$JS.ACK."):
+            redelivered = delivery.metadata.num_delivered > 1
+        else:
             self._on_status(delivery, delivery.headers or {})
             return
         if not self._arrived:
             self._connection.wake()
-        tokens = delivery.reply.split(".")
-        deliveries = tokens[4 if len(tokens) == 9 else 6]
-        self._arrived.append(NatsMessage(delivery.data, delivery, self._stream, deliveries != "1"))
+        self._arrived.append(NatsMessage(delivery.data, delivery, self._stream, redelivered))
 
     async def _watch(self) -> None:
         """Notice a consumer that was deleted or replaced. The server does not always say so."""

@@ -1,4 +1,4 @@
-"""What was read ahead of the handler. Past the first few megabytes it waits in temporary files."""
+"""What was read ahead of the handler. All but a little waits in temporary files."""
 
 import io
 import marshal
@@ -6,7 +6,7 @@ import tempfile
 from collections import deque
 from typing import IO, Any
 
-_MEMORY_BYTES = 2 * 2**20
+_MEMORY_BYTES = 2**19
 _FILE_BYTES = 16 * 2**20
 # Counted on top of each message, so that the limit also bounds a flood of tiny ones.
 _OVERHEAD_BYTES = 64

@@ -33,6 +33,7 @@ _OVERDUE_MS = 2 * 365 * 86_400_000
 _UNUSED_NAME_MS = 3_600_000
 _CLAIM_EVERY_SECONDS = 1.0
 _REPLY_SECONDS = 0.002
+_MOST_IN_A_READ = 1000
 _CLOCK_SLACK_SECONDS = 0.005
 
 
@@ -172,7 +173,8 @@ class StreamConsumer(Consumer):
 
     def _start_read(self, room: int, now: float) -> None:
         keys, heartbeat = list(self._streams), self._options.heartbeat
-        count = max(1, min(room, self._link.room_bytes // self._entry_bytes) // len(keys))
+        fitting = min(room, _MOST_IN_A_READ, self._link.room_bytes // self._entry_bytes)
+        count = max(1, fitting // len(keys))
         group = ("GROUP", self._group, self._member)
         limits = ("COUNT", count, "BLOCK", round(heartbeat * 1000) + 1)
         self._reader.send(("XREADGROUP", *group, *limits, "STREAMS", *keys, *[">"] * len(keys)))
