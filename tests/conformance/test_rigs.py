@@ -18,7 +18,7 @@ def test_every_rig_is_collected(plugin):
 
 
 def test_every_built_in_broker_has_a_rig():
-    modules = {point.module for point in entry_points(group="ackwire.brokers")}
+    modules = {point.module.split(".")[0] for point in entry_points(group="ackwire.brokers")}
     built_in = {path.name for path in Path(__file__).parents[2].glob("plugins/*/src/*")} & modules
     assert {f"ackwire_{plugin}" for plugin in PLUGINS} == built_in
 

@@ -16,7 +16,7 @@ class Client(ABC):
 
     scheme: ClassVar[str]
     example_url: ClassVar[str | None] = None
-    """Any valid URL, if `scheme://localhost` is not one. Nothing connects to it."""
+    """Any valid URL, if neither `scheme://localhost` nor `scheme:///example` is one."""
     options: ClassVar[Mapping[str, Any]] = {}
     """The plugin's options under test. With `scheme`, they decide which cases apply."""
     hasty_options: ClassVar[Mapping[str, Any]] = {}
