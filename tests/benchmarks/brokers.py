@@ -120,8 +120,13 @@ class Rabbit(Broker):
         # py-amqp publishes faster than pika.
         connection = self.resources.enter_context(amqp.Connection(f"{HOST}:{server.port}"))
         self.version = f"RabbitMQ {connection.server_properties['version']}"
-        self._channel, self._transaction = connection.channel(), connection.channel()
-        self._transaction.tx_select()
+        self._channel, self._loader = connection.channel(), connection.channel()
+        self._sent = self._confirmed = 0
+        self._loader.confirm_select()
+        self._loader.events["basic_ack"].add(self._note_confirm)
+
+    def _note_confirm(self, tag, multiple):
+        self._confirmed = max(self._confirmed, tag)
 
     def url(self, name):
         return f"amqp://guest:guest@{HOST}:{self.server.port}/"
@@ -129,11 +134,13 @@ class Rabbit(Broker):
     def create(self, name, contender):
         self._channel.queue_declare(name, durable=True, auto_delete=False)
 
-    def _put(self, name, messages):
-        for body, headers in messages:
-            message = amqp.Message(body, delivery_mode=2, application_headers=headers)
-            self._transaction.basic_publish(message, routing_key=name)
-        self._transaction.tx_commit()
+    def put(self, name, messages, headers=None):
+        for key, body in messages:
+            fields = {"delivery_mode": 2, "application_headers": self._headers(key, headers)}
+            self._loader.basic_publish(amqp.Message(body, **fields), routing_key=name)
+        self._sent += len(messages)
+        while self._confirmed < self._sent:
+            self._loader.connection.drain_events()
 
     def send(self, name, body):
         self._channel.basic_publish(amqp.Message(body, delivery_mode=2), routing_key=name)
