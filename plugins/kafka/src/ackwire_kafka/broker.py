@@ -58,6 +58,7 @@ class KafkaBroker(Broker[KafkaOptions]):
     order_by = "key"
     many_sources = True
     fans_out = True
+    own_backlog = True
 
     def __init__(self, url: Url, options: KafkaOptions, folder: Path) -> None:
         super().__init__(url, options, folder)

@@ -92,10 +92,10 @@ class Settings:
             # A pattern that took in the commits would feed itself for ever.
             "topic.blacklist": "^__consumer_offsets$",
             # A short queue that is refilled promptly. A larger message still comes, alone.
-            "queued.min.messages": 10_000,
-            "queued.max.messages.kbytes": 16_384,
-            "fetch.max.bytes": 2 * 2**20,
-            "fetch.queue.backoff.ms": 10,
+            "queued.min.messages": 5000,
+            "queued.max.messages.kbytes": 8192,
+            "fetch.max.bytes": 2**20,
+            "fetch.queue.backoff.ms": 5,
             "receive.message.max.bytes": 1_000_000_000,
         }
         if self.classic_protocol:
