@@ -5,6 +5,7 @@ messages that are still running, and `auto` has no prefetch limit.
 """
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 
 from ackwire.broker import (
     Acks,
@@ -75,9 +76,11 @@ class StompConsumer(Consumer):
             self._first_subscription()
 
     def _first_subscription(self) -> None:
-        with self._session.closed_on_error():
+        with ExitStack() as undo:
+            undo.callback(self._session.close)
             self._subscribe(str(self._id), self._prefetch)
             self._session.await_receipts()
+            undo.pop_all()
 
     def _subscribe(self, name: str, prefetch: int) -> None:
         headers = dict.fromkeys(_PREFETCH_HEADERS, str(prefetch)) | self._headers

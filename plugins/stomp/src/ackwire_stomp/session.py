@@ -7,7 +7,7 @@ import math
 import re
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from time import monotonic
 from typing import Any
 
@@ -87,7 +87,8 @@ class Session(ConnectionListener):  # type: ignore[misc]
         transport.set_listener("session", self)
         transport.start()
         headers = {**options.connect_headers, "heart-beat": f"{beat},{beat}"}
-        with self.closed_on_error():
+        with contextlib.ExitStack() as undo:
+            undo.callback(self.close)
             self.protocol.connect(
                 url.username, url.password, headers=headers, with_connect_command=True
             )
@@ -95,6 +96,7 @@ class Session(ConnectionListener):  # type: ignore[misc]
                 self._wait(lambda: self._welcome)
             except ErrorFrame as error:
                 raise error.as_refusal() from error
+            undo.pop_all()
         self.rabbitmq = self._welcome.get("server", "").startswith("RabbitMQ")
 
     def receipt(self, number: int = 0) -> str:
@@ -117,14 +119,6 @@ class Session(ConnectionListener):  # type: ignore[misc]
 
     def await_receipts(self, seconds: float | None = None) -> None:
         self._wait(lambda: not self.awaited, seconds)
-
-    @contextlib.contextmanager
-    def closed_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except BaseException:
-            self.close()
-            raise
 
     def close(self) -> None:
         self._doorbell = None
