@@ -95,4 +95,5 @@ def test_the_demo_gives_several_verbs_and_ends_well():
         *("*ACK", "*NACK", "*TERM", "*IN_PROGRESS")
     }
     assert "stock left: {'tea': 8, 'teapot': 0, 'cups': 18}" in done.stdout
+    assert "the payload does not fit: quantity: Input should be a valid integer" in done.stdout
     assert "2 dead letters" in done.stdout

@@ -244,6 +244,8 @@ class Broker(ABC, Generic[OptionsT]):
     shares_work: bool = True
     """Whether processes with the same configuration split the messages between them."""
 
+    reports_outages: bool = True
+    """Whether a lost connection reaches `on_error` and the error log, or the debug log alone."""
     own_backlog: bool = False
     """Whether `Depth.backlog` is this process's share alone, as with assigned partitions."""
     for_target: bool = False

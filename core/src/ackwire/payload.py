@@ -4,9 +4,12 @@ from collections.abc import Callable
 from operator import attrgetter
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import TypeAdapter, ValidationError
 
+from ackwire.errors import Permanent
 from ackwire.message import BYTE_ORDER_MARK, Message
+
+_MOST_FAULTS_NAMED = 5
 
 
 def payload_parser(annotation: Any) -> Callable[[Message], Any]:
@@ -30,3 +33,15 @@ def payload_parser(annotation: Any) -> Callable[[Message], Any]:
         return from_json(body.removeprefix(BYTE_ORDER_MARK))
 
     return parse
+
+
+def unfit(error: ValueError) -> Permanent:
+    """Says in one line why a body does not fit. The parser's own error is its `__cause__`."""
+    reason = str(error)
+    if isinstance(error, ValidationError):
+        faults = error.errors(include_url=False, include_input=False)[:_MOST_FAULTS_NAMED]
+        places = (".".join(map(str, fault["loc"])) or "the body" for fault in faults)
+        reason = "; ".join(f"{at}: {one['msg']}" for at, one in zip(places, faults, strict=True))
+    permanent = Permanent(f"the payload does not fit: {reason}")
+    permanent.__cause__ = error
+    return permanent

@@ -12,6 +12,8 @@ COMMANDS = [
     "dead list orders",
 ]
 
+print("Order 2 is out of stock, 3 is unknown and 4 is malformed. The runtime gives its own *ACK")
+print("for a message once its dead letter is stored.")
 with tempfile.TemporaryDirectory() as folder:
     for name in ("ackwire.toml", "orders.py", "orders.jsonl"):
         shutil.copy(Path(__file__).with_name(name), folder)

@@ -12,6 +12,7 @@ import pluggy
 
 from ackwire.handler import Handler
 from ackwire.message import Batch, Message
+from ackwire.payload import unfit
 from ackwire.runtime.hooks import Hooks
 from ackwire.subscriber import Subscriber
 
@@ -71,7 +72,7 @@ def _decoder(handler: Handler) -> Callable[[Any], Any]:
         try:
             return parse(message)
         except ValueError as error:
-            raise Guilty({message: error}, others_done=False) from None
+            raise Guilty({message: unfit(error)}, others_done=False) from None
 
     def decode_all(batch: Batch) -> list[Any]:
         payloads, errors = [], {}
@@ -79,7 +80,7 @@ def _decoder(handler: Handler) -> Callable[[Any], Any]:
             try:
                 payloads.append(parse(message))
             except ValueError as error:
-                errors[message] = error
+                errors[message] = unfit(error)
         if errors:
             raise Guilty(errors, others_done=False)
         return payloads

@@ -88,7 +88,10 @@ class Driver:
             if not isinstance(error, ConnectionLost):
                 self._fail(error)
                 return
-            self._hooks.report(error)
+            if self._plan.broker.reports_outages:
+                self._hooks.report(error)
+            else:
+                self._hooks.log().debug("%s", error)
             worked = self._tally.called > called or time.monotonic() - began > _STABLE_SECONDS
             failures = 1 if worked else failures + 1
             self._wait(backoff(failures, _FIRST_RECONNECT, _LONGEST_RECONNECT))
