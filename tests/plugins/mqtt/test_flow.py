@@ -53,6 +53,20 @@ def test_a_message_that_is_always_refused_does_not_stall_the_window(open_rig, se
     assert rig.held() == 0
 
 
+@pytest.mark.parametrize("stock", [Stock5, Stock3])
+def test_a_nack_behind_a_backlog_is_delivered_again(open_rig, serve, stock):
+    def refuse_once(message):
+        return message.body == b"first" and message.attempt == 1 and message.nack()
+
+    rig = open_rig(stock)
+    rig.publish(b"first", *numbers(300))
+    with serve(rig, refuse_once, retry={"delay": 600}, prefetch=100) as seen:
+        seen.until(b"299")
+        assert seen.status.dead_letters == 0
+    assert seen.bodies == [b"first", b"first", *numbers(300)]
+    assert rig.held() == 0
+
+
 @pytest.mark.parametrize("ack", ["on_success", "on_receipt"])
 def test_memory_stays_flat_when_the_broker_sends_its_whole_backlog(rig, serve, ack):
     body, go = bytes(100_000), threading.Event()
@@ -75,7 +89,7 @@ def test_the_connection_outlasts_a_time_without_room(rig, serve):
 
     def pause_once(message):
         if len(seen.messages) == 1:
-            time.sleep(2)
+            time.sleep(4.5)  # More than twice the shortest keep-alive.
 
     with serve(rig, pause_once, prefetch=1, options={"heartbeat": 0.5}, connects=False) as seen:
         seen.until(b"end")
@@ -96,6 +110,18 @@ def test_qos_0_messages_without_room_are_handled_before_the_end(rig, serve, endi
             seen.app.stop()
         go.set()
     assert seen.bodies == numbers(200)
+
+
+def test_qos_0_messages_behind_an_unread_backlog_are_handled_at_a_stop(rig, serve):
+    go = threading.Event()
+    rig.publish(*[bytes(100_000)] * 20)
+    with serve(rig, lambda message: go.wait(60), prefetch=2) as seen:
+        rig.mosquitto_pub(rig.source, "-m", "loose", qos=0)
+        rig.mosquitto_pub(rig.source, "-m", "kept")
+        seen.app.stop()
+        go.set()
+    assert b"loose" in seen.bodies
+    assert len(seen.bodies) + rig.held() == 22
 
 
 def test_a_broker_that_grants_only_qos_0_is_not_trusted_by_default(open_rig, serve):

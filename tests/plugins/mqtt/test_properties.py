@@ -1,6 +1,6 @@
 import pytest
 
-from ackwire import Outgoing
+from ackwire import BrokerRefused, Outgoing
 
 pytestmark = pytest.mark.rigs("mqtt-5")
 
@@ -23,12 +23,25 @@ def test_properties_arrive_as_headers(rig, serve):
     assert headers == STANDARD | {"a": "ü" * 200}
 
 
-def test_a_byte_order_mark_in_a_header_does_not_block_the_session(rig, serve):
-    rig.send([Outgoing(rig.source, b"x", headers={"name": "\ufeffvalue"})])
+def test_a_byte_order_mark_in_a_header_is_named_and_its_message_can_be_fetched(rig, serve):
     with serve(rig) as seen:
+        rig.send([Outgoing(rig.source, b"x", headers={"name": "\ufeffvalue"})])
+        assert seen.app.wait(30)
+    assert isinstance(seen.errors[-1], BrokerRefused)
+    assert "U+FEFF" in str(seen.errors[-1])
+    assert "options.version = 3" in str(seen.errors[-1])
+    with serve(rig, options={"version": 3}) as seen:
         seen.until(b"x")
-    assert seen.messages[0].headers == {"name": "\ufeffvalue"}
     assert rig.held() == 0
+
+
+def test_a_byte_order_mark_at_qos_0_costs_only_a_reconnect(rig, serve):
+    with serve(rig) as seen:
+        header = ("-D", "publish", "user-property", "name", "\ufeff")
+        rig.mosquitto_pub(rig.source, "-m", "x", *header, qos=0)
+        seen.until_error("U+FEFF")
+        rig.publish(b"next")
+        seen.until(b"next")
 
 
 def test_headers_are_published_as_their_properties(rig, publisher):

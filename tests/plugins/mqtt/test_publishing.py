@@ -36,8 +36,11 @@ def refusals(rig, messages, **options):
         producer.close()
 
 
-@pytest.mark.parametrize("qos", [0, 1, 2])
-def test_a_pipeline_arrives_whole_and_in_order(rig, serve, publisher, qos):
+@pytest.mark.parametrize(
+    ("kind", "qos"), [(Mqtt5, 0), (Mqtt5, 1), (Mqtt3, 0), (Mqtt3, 1), (Mqtt3, 2)]
+)
+def test_a_pipeline_arrives_whole_and_in_order(open_rig, serve, publisher, kind, qos):
+    rig = open_rig(kind)
     bodies = [b"%d" % number for number in range(2500)] + [b"", bytes(3_000_000), b"end"]
     with serve(rig) as seen:
         publisher(rig, qos=qos).publish_many(Outgoing(rig.source, body) for body in bodies)
@@ -85,6 +88,7 @@ def test_a_bad_topic_costs_only_its_own_message(rig, topic, cause):
         ("a", "one\r\ntwo"),
         ("a", b"\xff"),
         ("a\0", "b"),
+        ("a", "\ufeffb"),
         ("a", "b" * 70_000),
         ("correlation-data", bytes(70_000)),
         ("response-topic", "a/#"),
@@ -99,6 +103,12 @@ def test_a_bad_header_costs_only_its_own_message(rig, header):
     assert rig.held() == 2
 
 
+def test_the_neighbours_of_oversize_bodies_arrive_once_and_in_order(open_rig):
+    rig, sizes = open_rig(Limited), [900, 1, 2000, 2, 1001, 1000, 3, 1500]
+    assert sorted(refusals(rig, [Outgoing(rig.source, bytes(size)) for size in sizes])) == [2, 4, 7]
+    assert [len(body) for body in bodies_at(rig)] == [900, 1, 2, 1000, 3]
+
+
 def test_the_brokers_limits_refuse_single_messages(open_rig):
     rig = open_rig(Limited)
     refused = refusals(rig, [Outgoing(rig.source, bytes(size)) for size in (1, 2000, 6000, 1)])
@@ -111,9 +121,9 @@ def test_the_brokers_limits_refuse_single_messages(open_rig):
 
 
 @only_5
-@pytest.mark.parametrize("qos", [1, 2])
-def test_a_forbidden_publish_raises(rig, publisher, qos):
-    with pytest.raises(PublishError, match="not authorized"):
+@pytest.mark.parametrize(("qos", "cause"), [(1, "not authorized"), (2, "options.qos = 1")])
+def test_a_forbidden_publish_raises(rig, publisher, qos, cause):
+    with pytest.raises(PublishError, match=cause):
         publisher(rig, rig.forbidden()["url"], qos=qos).publish(rig.source, b"x")
 
 

@@ -1,5 +1,8 @@
+import threading
+
 import pytest
 
+import ackwire
 from ackwire.testing import wait_until
 
 QUICK = {"delay": 0.01}
@@ -69,6 +72,15 @@ def test_at_qos_0_settling_verbs_are_accepted_and_send_nothing(rig, serve):
     assert rig.held() == 0
 
 
+def test_an_ack_is_sent_when_a_qos_0_message_came_last(rig, serve):
+    rig.publish(b"a")
+    with serve(rig, ack="manual") as seen:
+        rig.mosquitto_pub(rig.source, "-m", "b", qos=0)
+        seen.until(b"b")
+        assert seen.messages[0].ack() == 0
+    assert rig.held() == 0
+
+
 @pytest.mark.parametrize(
     ("subscribed", "ack"), [(0, "on_success"), (1, "manual"), (2, "on_receipt")]
 )
@@ -81,13 +93,55 @@ def test_publishers_at_each_qos_are_served(rig, serve, subscribed, ack):
     assert rig.held() == 0
 
 
-def test_at_qos_2_a_stop_leaves_the_rest_for_the_next_run(rig, serve):
-    keys = {"ack": "on_receipt", "options": {"qos": 2, "window": 5}}
-    with serve(rig, **keys):
+QOS_2 = {"ack": "on_receipt", "options": {"qos": 2}, "prefetch": 2}
+FIFTEEN = [b"%d" % number for number in range(15)]
+
+
+def leave_waiting_at_qos_2(rig, serve):
+    with serve(rig, **QOS_2):
         pass
-    rig.mosquitto_pub(rig.source, "-l", qos=2, stdin=b"".join(b"%d\n" % n for n in range(15)))
-    with serve(rig, lambda message: message.stop(), connects=False, **keys) as first:
+    rig.mosquitto_pub(rig.source, "-l", qos=2, stdin=b"\n".join(FIFTEEN) + b"\n")
+
+
+def test_at_qos_2_a_stop_handles_what_was_taken_and_leaves_the_rest(rig, serve):
+    leave_waiting_at_qos_2(rig, serve)
+    go = threading.Event()
+    with serve(rig, lambda message: go.wait(60), **QOS_2) as first:
+        first.until(b"0")
+        first.app.stop()
+        go.set()
+    with serve(rig, **QOS_2) as second:
+        rig.mosquitto_pub(rig.source, "-m", "end", qos=2)
+        second.until(b"end")
+    assert first.bodies + second.bodies == [*FIFTEEN, b"end"]
+    if rig.version == 5:  # On 3.1.1 the broker's window decides how many are taken.
+        assert b"14" in second.bodies
+
+
+def test_at_qos_2_what_was_taken_before_the_stop_verb_is_dead_lettered(rig, serve):
+    leave_waiting_at_qos_2(rig, serve)
+    with serve(rig, lambda message: message.stop(), connects=False, **QOS_2) as first:
         assert first.app.wait(30)
-    with serve(rig, **keys) as second:
-        second.until(b"14")
-    assert first.bodies + second.bodies == [b"%d" % n for n in range(15)]
+    with serve(rig, **QOS_2) as second:
+        rig.mosquitto_pub(rig.source, "-m", "end", qos=2)
+        second.until(b"end")
+    config = ackwire.load_config({"subscribers": {"main": rig.subscriber(handler=second, **QOS_2)}})
+    dead = [letter.body for letter in ackwire.list_dead_letters(config.plans["main"])]
+    assert sorted(first.bodies + dead + second.bodies) == sorted([*FIFTEEN, b"end"])
+
+
+def test_at_qos_2_exchanges_that_a_crash_left_open_do_not_block_the_session(rig, serve):
+    leave_waiting_at_qos_2(rig, serve)
+    with rig.visit(rig.group) as visit:
+        wait_until(lambda: len(visit.waiting()) == 15)
+    with serve(rig, **QOS_2) as seen:
+        rig.mosquitto_pub(rig.source, "-m", "end", qos=2)
+        seen.until(b"end")
+    assert seen.bodies == [b"end"]
+
+
+def test_a_qos_1_message_on_a_qos_2_subscription_waits_for_its_call(rig, serve):
+    rig.publish(b"a", b"b", b"c")
+    with serve(rig, lambda message: message.stop(), connects=False, **QOS_2) as seen:
+        assert seen.app.wait(30)
+    assert (seen.bodies, rig.held()) == ([b"a"], 2)

@@ -6,8 +6,7 @@ import tempfile
 from collections import deque
 from typing import IO, Final
 
-Packet = tuple[int, bytes]
-"""A packet's first byte, and all that follows its length."""
+from ackwire_mqtt.message import Delivery
 
 _READ_AHEAD_BYTES: Final = 256 * 2**10
 _MEMORY_BYTES: Final = 4 * 2**20
@@ -21,8 +20,8 @@ class Backlog:
     """
 
     def __init__(self) -> None:
-        self._reads: deque[tuple[list[Packet] | int, int]] = deque()
-        """Each read's packets, or their place in the file; and their size."""
+        self._reads: deque[tuple[list[Delivery] | int, int]] = deque()
+        """Each read's deliveries, or their place in the file; and their size."""
         self._bytes = 0
         self._file: IO[bytes] | None = None
 
@@ -33,30 +32,30 @@ class Backlog:
     def full(self) -> bool:
         return self._bytes >= _READ_AHEAD_BYTES
 
-    def add(self, packets: list[Packet], size: int) -> None:
+    def add(self, deliveries: list[Delivery], size: int) -> None:
         if self._bytes < _MEMORY_BYTES:
-            self._reads.append((packets, size))
+            self._reads.append((deliveries, size))
         else:
             self._file = self._file or tempfile.TemporaryFile()  # noqa: SIM115
             place = self._file.seek(0, os.SEEK_END)
-            marshal.dump(packets, self._file)
+            marshal.dump(deliveries, self._file)
             self._reads.append((place, size))
         self._bytes += size
 
-    def take(self, most: int) -> list[Packet]:
-        """The oldest packets, from one read."""
-        packets, size = self._reads.popleft()
-        if isinstance(packets, int):
+    def take(self, most: int) -> list[Delivery]:
+        """The oldest deliveries, from one read."""
+        deliveries, size = self._reads.popleft()
+        if isinstance(deliveries, int):
             assert self._file
-            self._file.seek(packets)
-            packets = list(marshal.load(self._file))
-        if len(packets) > most:
-            self._reads.appendleft((packets[most:], size))
-            return packets[:most]
+            self._file.seek(deliveries)
+            deliveries = list(marshal.load(self._file))
+        if len(deliveries) > most:
+            self._reads.appendleft((deliveries[most:], size))
+            return deliveries[:most]
         self._bytes -= size
         if not self._reads:
             self.close()
-        return packets
+        return deliveries
 
     def close(self) -> None:
         if self._file:

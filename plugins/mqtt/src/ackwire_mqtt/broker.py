@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -84,7 +85,7 @@ class MqttBroker(Broker[MqttOptions]):
 
     def derive(self, purpose: Purpose) -> "MqttBroker":
         """Whatever the subscription's QoS, what a subscriber publishes is confirmed."""
-        changes: dict[str, Any] = {"qos": self.options.qos or 1}
+        changes: dict[str, Any] = {"qos": (self.options.qos or 1) if self.for_target else 1}
         if purpose == "replay":
             changes |= {"retain": False, "drop_headers": True}
         derived = MqttBroker(self.url, self.options.model_copy(update=changes), self.folder)
@@ -114,8 +115,8 @@ class MqttBroker(Broker[MqttOptions]):
     def producer(self) -> Producer:
         # Connecting under a subscriber's own id would wipe its session.
         client_id = (self.options.client_id or "ackwire") + secrets.token_hex(8)
-        connection = connect(self.url, self._addresses, self.options, client_id, lasting=False)
-        return MqttProducer(connection, self.options, self._replaying)
+        dial = partial(connect, self.url, self._addresses, self.options, client_id, lasting=False)
+        return MqttProducer(dial, self.options, self._replaying)
 
     @property
     def _addresses(self) -> list[tuple[str, int]]:

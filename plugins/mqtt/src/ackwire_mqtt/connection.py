@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Final, cast
 
-from paho.mqtt.client import Client, ConnectFlags, DisconnectFlags
+from paho.mqtt.client import Client, ConnectFlags, DisconnectFlags, MQTTMessage
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
@@ -17,10 +17,12 @@ from paho.mqtt.reasoncodes import ReasonCode
 
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url
 from ackwire_mqtt.backlog import Backlog
+from ackwire_mqtt.message import Delivery
 from ackwire_mqtt.options import NEVER, MqttOptions
+from ackwire_mqtt.properties import KEPT
 from ackwire_mqtt.wire import Wire
 
-_PINGREQ: Final = b"\xc0\x00"
+_UNUSED_FILTER: Final = "ackwire/never-subscribed/round-trip"
 _GOODBYE_SECONDS: Final = 0.5
 _PASSING_REFUSALS: Final = (
     "Unspecified error",
@@ -33,6 +35,10 @@ _PASSING_REFUSALS: Final = (
 _TLS_CUT_OFF: Final = (ssl.SSLEOFError, ssl.SSLSyscallError, ssl.SSLZeroReturnError)
 
 
+class Undecodable(ConnectionLost):
+    """paho has hung up on a packet."""
+
+
 class Connection:
     """Connected once built. It raises `ConnectionLost` or `BrokerRefused`, never an `OSError`."""
 
@@ -40,7 +46,13 @@ class Connection:
         self, url: Url, address: tuple[str, int], options: MqttOptions, session: str, lasting: bool
     ) -> None:
         self.backlog = Backlog()
+        self.deliver: Callable[[list[Delivery], int], object] = self.backlog.add
+        """Gets each read's messages, and their size."""
         self.resumed = False
+        self.in_stored_messages = lasting
+        """Whether what is being read would come again on the next connection."""
+        self.answering = True
+        """If not, what paho answers by itself is withheld, so the broker keeps QoS 2 messages."""
         self.limits = Properties(PacketTypes.CONNACK)
         """What a version 5 broker says that it supports."""
         self._options = options
@@ -48,12 +60,12 @@ class Connection:
         self._name = "{}:{}".format(*address)
         self._ended: BrokerError | None = None
         self._accepted = False
-        self._pings = 0
-        self._pinged_at = self._waiting_since = time.monotonic()
-        self._heartbeat = options.heartbeat
+        self._round_trips: set[int | None] = set()
+        self._arrived: list[Delivery] = []
+        self._arrived_bytes = 0
 
         tls = (options.tls or Tls()).context() if url.scheme == "mqtts" else None
-        self.wire = Wire(tls, self.backlog.add)
+        self.wire = Wire(tls)
         expiry = options.session_expiry if lasting else 0
         self.client = client = Client(
             CallbackAPIVersion.VERSION2,
@@ -66,6 +78,9 @@ class Connection:
         client.username_pw_set(url.username or (url.password and ""), url.password)
         client.connect_timeout = options.timeout
         client.on_connect, client.on_disconnect = self._on_connect, self._on_disconnect
+        client.on_message = self._on_message
+        client.on_unsubscribe = lambda _, __, packet_id, *___: self._round_trips.discard(packet_id)
+        client.max_inflight_messages = 0  # The producer keeps its own window.
         version_5: dict[str, Any] = {}
         if options.version == 5:
             asked = Properties(PacketTypes.CONNECT)
@@ -73,7 +88,7 @@ class Connection:
             asked.ReceiveMaximum = options.in_flight
             version_5 = {"clean_start": expiry == 0, "properties": asked}
         # The broker waits one and a half times this, and counts in whole seconds.
-        keepalive = min(65535, max(3, math.ceil(2 * options.heartbeat)))
+        keepalive = min(65535, max(2, math.ceil(options.heartbeat)))
         try:
             client.connect(*address, keepalive=keepalive, **version_5)
         except (OSError, UnicodeError) as error:
@@ -85,86 +100,104 @@ class Connection:
         except BaseException:
             self.close()
             raise
-        self._heartbeat = min(options.heartbeat, (client.keepalive or math.inf) / 2)
 
     def read(self) -> bool:
-        """Take in what has arrived, without waiting. False if nothing had."""
+        """Let paho take in what has arrived, without waiting. False if nothing had."""
         if self._ended:
             raise self._ended
+        size = self._fill()
+        client, wire, written = self.client, self.wire, len(self.wire.unsent)
+        # With manual acks paho never answers a PUBREL from an earlier connection, which then keeps
+        # its place in the window for good. So at QoS 2 they are on only for a QoS 1 message.
+        manual = self._options.qos < 2
         try:
-            found = self.wire.read()
-        except OSError as error:
-            self._ended = self._explain(error)
-            raise self._ended from error
-        while self.wire.for_paho and not self._ended:
-            if self.client.loop_read():
-                self._ended = self._ended or ConnectionLost(f"{self._name} broke the protocol")
+            while wire.unread and not self._ended:
+                client.manual_ack_set(manual)
+                if client.loop_read():
+                    self._ended = self._ended or self._undecodable()
+        except UnicodeDecodeError:
+            self._ended = self._undecodable()
+        client.manual_ack_set(True)  # Or `ack` would send nothing.
+        if not self.answering:
+            del wire.unsent[written:]
+        self._arrived_bytes += size
+        if self._arrived:
+            self.deliver(self._arrived, self._arrived_bytes)
+            self._arrived, self._arrived_bytes = [], 0
         if self._ended:
             raise self._ended
-        return found
+        return size > 0
 
     def keep_alive(self, listening: bool = True) -> float:
-        """Ping if that is due, and write what waits. Return the seconds until the next ping.
+        """Show and look for signs of life, and write. Return the seconds until the next call.
 
-        paho's own keep-alive would give up on an answer that waits behind unread messages.
+        paho gives up on a ping whose answer waits behind unread messages. So its keep-alive runs
+        on a quiet connection, and on any other a round trip tells the broker that we are here.
         """
-        now = time.monotonic()
+        now, period = time.monotonic(), self.client.keepalive or math.inf
         if not listening:
             self.wire.heard_at = now
-        elif self._unanswered_since(now) > 2 * self._heartbeat and not self.read():
-            self._ended = ConnectionLost(f"{self._name} has stopped answering pings")
-            raise self._ended
-        if now - self._pinged_at >= self._heartbeat:
-            self.ping()
+        if now - self.wire.heard_at > period / 3 and not self.read():
+            if self.client.loop_misc() or not self.client.socket():
+                self._ended = ConnectionLost(f"{self._name} has stopped answering pings")
+                raise self._ended
+        elif now - self.wire.wrote_at > period / 2 and not self.wire.unsent:
+            self.round_trip()
         self.wire.flush()
-        return self._pinged_at + self._heartbeat - now
+        return period / 8
 
-    def ping(self) -> Callable[[], bool]:
+    def round_trip(self) -> Callable[[], bool]:
         """Return a test for its answer, which shows that the broker has read all before it."""
-        self._pinged_at = time.monotonic()
-        if self.wire.pongs >= self._pings:
-            self._waiting_since = self._pinged_at
-        self._pings = number = self._pings + 1
-        self.wire.unsent += _PINGREQ
-        return lambda: self.wire.pongs >= number
+        _, packet_id = self.client.unsubscribe(_UNUSED_FILTER)
+        self._round_trips.add(packet_id)
+        return lambda: not self._ended and packet_id not in self._round_trips
 
     def expect(self, done: Callable[[], object], patience: float) -> None:
         """Read and write until `done`. Give up once the broker has been silent for `patience`."""
         started = time.monotonic()
         while True:
-            until_ping = self.keep_alive() if self._accepted else math.inf
+            pause = self.keep_alive() if self._accepted else math.inf
             if done():
                 return
             left = max(started, self.wire.heard_at) + patience - time.monotonic()
-            if not self._wait(min(left, until_ping)) and left <= 0:
+            self._wait(min(left, pause))
+            if not self.read() and left <= 0:
                 raise ConnectionLost(f"{self._name} did not answer in {patience:g} s")
 
     def close(self) -> None:
         if self._accepted and not self._ended:
-            # Closing with unread data resets the connection, and the broker may skip the rest.
-            self.wire.deliver = lambda packets, size: None
             self.client.disconnect()
             deadline = time.monotonic() + _GOODBYE_SECONDS
+            # Closing with unread data resets the connection, and the broker may skip the rest.
             with contextlib.suppress(BrokerError):
                 while (left := deadline - time.monotonic()) > 0:
                     self._wait(left)
+                    self._fill()
         self._selector.close()
         self.wire.hang_up()
         self.backlog.close()
 
-    def _wait(self, timeout: float) -> bool:
-        """Wait for the socket, then write and read. False if nothing was read."""
+    def _wait(self, timeout: float) -> None:
+        """Wait for the socket, then write."""
         if not (self._ended or self.wire.broken):
             writing = selectors.EVENT_WRITE if self.wire.unsent else 0
             self._selector.modify(self.wire, selectors.EVENT_READ | writing)
             self._selector.select(timeout)
         self.wire.flush()
-        return self.read()
 
-    def _unanswered_since(self, now: float) -> float:
-        if self.wire.pongs >= self._pings:
-            return 0.0
-        return now - max(self._waiting_since, self.wire.heard_at)
+    def _fill(self) -> int:
+        try:
+            return self.wire.fill()
+        except OSError as error:
+            self._ended = self._explain(error)
+            raise self._ended from error
+
+    def _on_message(self, client: Client, _: Any, got: MQTTMessage) -> None:
+        client.manual_ack_set(got.qos == 1)
+        found = vars(got.properties) if got.properties else {}
+        kept = {} if KEPT.isdisjoint(found) else {k: v for k, v in found.items() if k in KEPT}
+        body = bytes(got.payload)
+        self._arrived.append((got.topic, body, got.qos, got.mid, got.retain, got.dup, kept))
 
     def _on_connect(
         self, _: Client, __: Any, flags: ConnectFlags, code: ReasonCode, limits: Properties | None
@@ -183,6 +216,19 @@ class Connection:
             self._ended = ConnectionLost(f"{self._name} closed the connection: {self._takeover()}")
         elif flags.is_disconnect_packet_from_server:
             self._ended = ConnectionLost(f"{self._name} closed the connection: {code}")
+
+    def _undecodable(self) -> BrokerError:
+        if not self._accepted:
+            return ConnectionLost(f"the answer from {self._name} is not MQTT")
+        problem = f"paho cannot decode a packet from {self._name}"
+        if self._rival and self._options.version == 5:
+            problem += ", as happens when a header has U+FEFF"
+            if self.in_stored_messages:
+                return BrokerRefused(
+                    f"{problem}. The broker keeps that message; to get past it, run once with "
+                    "options.version = 3, which delivers without headers"
+                )
+        return Undecodable(problem)
 
     def _explain(self, error: Exception) -> BrokerError:
         if self._accepted:

@@ -10,16 +10,12 @@ from collections.abc import Sequence
 from typing import Final
 
 from ackwire.broker import Acks, BrokerError, Consumer, Link, Message
-from ackwire_mqtt.backlog import Packet
 from ackwire_mqtt.connection import Connection
-from ackwire_mqtt.message import DUP, QOS, RETAIN, MqttMessage
+from ackwire_mqtt.message import Delivery, MqttMessage
 from ackwire_mqtt.options import MOST_IN_FLIGHT, MqttOptions
 from ackwire_mqtt.session import Session
 from ackwire_mqtt.subscriptions import Subscriptions
-from ackwire_mqtt.wire import PUBACK, PUBREC, read_length
 
-# By a packet's QoS bits: how its answer starts. After a PUBREC, paho finishes the exchange.
-_ANSWERS: Final = {2: bytes([PUBACK, 2]), 4: bytes([PUBREC, 2])}
 _BLOCKED_WRITE_SECONDS: Final = 0.005
 _STOP_SECONDS: Final = 2.0
 _QUIET_SECONDS: Final = 0.5
@@ -44,7 +40,7 @@ class MqttConsumer(Consumer):
         self._subscriptions = asked = Subscriptions(connection, options, session, link)
         asked.subscribe()
         # The answers come behind a resumed session's backlog. If that is long, `poll` gets them.
-        connection.expect(lambda: not asked.unanswered or self._backlog.full, options.timeout)
+        connection.expect(lambda: not asked.unanswered or self._has_enough(), options.timeout)
         if asked.refusal:
             raise asked.refusal
         if session.seen and not connection.resumed and options.session_expiry != 0:
@@ -69,15 +65,16 @@ class MqttConsumer(Consumer):
         return []
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
-        answers = [_ANSWERS[message.raw[0] & QOS] + message.raw[2] for message in messages]
-        self._connection.wire.unsent += b"".join(answers)
+        ack = self._connection.client.ack
+        for message in messages:
+            ack(message.raw[3], 1)
         self._unacked -= len(messages)
         if self._recording and self._is_past_the_retained(messages[-1]):
             self._record()
 
     def confirm(self, messages: Sequence[Message], timeout: float) -> None:
         try:
-            self._connection.expect(self._connection.ping(), timeout)
+            self._connection.expect(self._connection.round_trip(), timeout)
         except BrokerError as error:
             if not self._backlog:
                 raise
@@ -88,13 +85,13 @@ class MqttConsumer(Consumer):
             self._record_if_drained()
 
     def stop(self) -> list[Message]:
-        """Return the QoS 0 messages that the broker has sent so far. It keeps the others."""
-        loose = self._empty_the_backlog()
-        wire = self._connection.wire
-        wire.deliver = lambda packets, size: loose.extend(self._sift(packets))
+        """Return what the broker has sent so far and cannot send again. It keeps the rest."""
+        connection, loose = self._connection, self._empty_the_backlog()
+        connection.answering = False
+        connection.deliver = lambda deliveries, size: loose.extend(self._sift(deliveries))
         with contextlib.suppress(BrokerError):
-            self._connection.expect(self._connection.ping(), _STOP_SECONDS)
-        wire.deliver = lambda packets, size: self._sift(packets)
+            connection.expect(connection.round_trip(), _STOP_SECONDS)
+        connection.deliver = lambda deliveries, size: self._sift(deliveries)
         return self._messages(loose)
 
     def close(self) -> None:
@@ -102,7 +99,7 @@ class MqttConsumer(Consumer):
 
     def _exchange(self, room: int, timeout: float) -> None:
         connection, wire = self._connection, self._connection.wire
-        listening = not self._backlog.full or wire.broken is not None
+        listening = not self._has_enough() or wire.broken is not None
         timeout = min(timeout, connection.keep_alive(listening))
         if (room and self._backlog) or (listening and connection.read()):
             return
@@ -113,47 +110,36 @@ class MqttConsumer(Consumer):
         elif self._link.doorbell.wait(timeout, wire):
             connection.read()
 
-    def _sift(self, packets: list[Packet]) -> list[Packet]:
-        """Keep those at QoS 0, and leave the others unacknowledged."""
-        loose = [packet for packet in packets if not packet[0] & QOS]
-        self._unacked += len(packets) - len(loose)
+    def _has_enough(self) -> bool:
+        """Reading a QoS 2 message takes it from the broker, so those are not read ahead."""
+        return bool(self._backlog) if self._options.qos == 2 else self._backlog.full
+
+    def _sift(self, deliveries: list[Delivery]) -> list[Delivery]:
+        """Keep those that cannot come again, and leave those at QoS 1 unacknowledged."""
+        loose = [delivery for delivery in deliveries if delivery[2] != 1]
+        self._unacked += len(deliveries) - len(loose)
         return loose
 
-    def _empty_the_backlog(self) -> list[Packet]:
+    def _empty_the_backlog(self) -> list[Delivery]:
         loose = []
         while self._backlog:
             loose += self._sift(self._backlog.take(MOST_IN_FLIGHT))
         return loose
 
-    def _messages(self, packets: list[Packet]) -> list[Message]:
+    def _messages(self, deliveries: list[Delivery]) -> list[Message]:
         messages: list[Message] = []
         acked, loose, screen = self._acked, self._loose, self._subscriptions.screen
-        version_5 = self._options.version == 5
-        properties = b""
-        for flags, data in packets:
-            at = 2 + (data[0] << 8 | data[1])
-            topic = data[2:at]
-            if flags & QOS:
-                stream, packet_id = acked, data[at : at + 2]
-                at += 2
-                self._unacked += 1
-            else:
-                stream, packet_id = loose, b""
-            if version_5:
-                length, start = data[at], at + 1
-                if length > 127:
-                    length, start = read_length(data, at)
-                at = start + length
-                properties = data[start:at]
-            raw = (flags, topic, packet_id, properties)
-            message = MqttMessage(data[at:], raw, stream, flags & DUP != 0)
+        for delivery in deliveries:
+            _, body, qos, _, _, dup, _ = delivery
+            self._unacked += qos == 1
+            message = MqttMessage(body, delivery, acked if qos == 1 else loose, dup)
             messages.append(message)
             screen(message)
         return messages
 
     def _is_past_the_retained(self, message: Message) -> bool:
         """A new session has no backlog, so its live messages come behind the retained ones."""
-        return not (self._connection.resumed or message.raw[0] & RETAIN)
+        return not (self._connection.resumed or message.raw[4])
 
     def _record_if_drained(self) -> None:
         if not (self._subscriptions.unanswered or self._unacked or self._backlog):

@@ -1,34 +1,30 @@
-"""A delivery, read from its PUBLISH packet as far as someone asks."""
+"""A delivery, from paho's message to the handler's."""
 
 from collections.abc import Iterable, Mapping
-from typing import Any, Final
+from typing import Any
 
 from ackwire.broker import Message
-from ackwire_mqtt.properties import unpack
+from ackwire_mqtt.properties import as_headers
 
-# The low bits of a PUBLISH packet's first byte.
-RETAIN: Final = 1
-QOS: Final = 6
-DUP: Final = 8
+Delivery = tuple[str, bytes, int, int, bool, bool, dict[str, Any]]
+"""Topic, body, QoS, packet id, the retain and dup flags, and properties.
+
+paho's own object takes several kilobytes, and cannot be written to a file.
+"""
 
 
 class MqttMessage(Message):
     __slots__ = ()
-    raw: tuple[int, bytes, bytes, bytes]
-    """The packet's first byte, topic, packet id and properties."""
+    raw: Delivery
 
     @property
     def source(self) -> str:
-        return self.raw[1].decode(errors="replace")
+        return self.raw[0]
 
     @property
     def meta(self) -> Mapping[str, Any]:
-        flags, _, packet_id, _ = self.raw
-        return {
-            "qos": (flags & QOS) >> 1,
-            "retain": bool(flags & RETAIN),
-            "packet_id": int.from_bytes(packet_id) or None,
-        }
+        _, _, qos, packet_id, retain, _, _ = self.raw
+        return {"qos": qos, "retain": retain, "packet_id": packet_id or None}
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
-        return unpack(self.raw[3])
+        return as_headers(self.raw[6])

@@ -14,7 +14,8 @@ class MqttOptions(NetworkOptions):
     version: Literal[5, 3] = 5
     """The protocol: 5, or 3 for 3.1.1."""
     qos: Literal[0, 1, 2] = 1
-    """To subscribe and publish at. Subscribing at 2 needs `ack = "on_receipt"`."""
+    """To subscribe and publish at. At 2, subscribing needs `ack = "on_receipt"`, and publishing
+    needs `version = 3`."""
     client_id: str | None = Field(None, min_length=1)
     """Names the session; by default the `group`. Each replica needs its own."""
     share: bool | str = False
@@ -24,8 +25,8 @@ class MqttOptions(NetworkOptions):
     retained: Literal["once", "always", "never"] = "once"
     """When a source's retained messages are handled: once per session, or at each connection."""
     window: int | None = Field(None, ge=1, le=MOST_IN_FLIGHT)
-    """Unacknowledged messages at which the broker stops: 65535 is asked for on version 5; on
-    3.1.1 the broker's own setting decides, and 20 is assumed."""
+    """Unacknowledged messages at which the broker stops: version 5 asks for 65535, or for 1 at
+    QoS 2; on 3.1.1 the broker's own setting decides, and 20 is assumed."""
     retain: bool = False
     """Publish with the retain flag."""
     drop_headers: bool = False
@@ -43,4 +44,6 @@ class MqttOptions(NetworkOptions):
 
     @property
     def in_flight(self) -> int:
-        return self.window or (MOST_IN_FLIGHT if self.version == 5 else 20)
+        # At QoS 2 all that is in flight is in paho's memory, and is lost with the connection.
+        asked = 1 if self.qos == 2 else MOST_IN_FLIGHT
+        return self.window or (asked if self.version == 5 else 20)

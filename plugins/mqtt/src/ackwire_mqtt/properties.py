@@ -1,69 +1,63 @@
+# mypy: allow-untyped-calls
 """A version 5 message's properties, as headers and back."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Mapping
 from typing import Any, Final
+
+from paho.mqtt.packettypes import PacketTypes
+from paho.mqtt.properties import Properties
 
 from ackwire.broker import to_bytes
 from ackwire_mqtt.topics import LONGEST, check_string, check_topic
-from ackwire_mqtt.wire import read_length, sized
 
-SUBSCRIPTION_ID: Final = 11
-_USER_PROPERTY: Final = 38
-# Identifier: its header, and its size if it is a number.
 _STANDARD: Final = {
-    1: ("payload-format-indicator", 1),
-    2: ("message-expiry-interval", 4),
-    3: ("content-type", 0),
-    8: ("response-topic", 0),
-    9: ("correlation-data", 0),
+    "payload-format-indicator": "PayloadFormatIndicator",
+    "message-expiry-interval": "MessageExpiryInterval",
+    "content-type": "ContentType",
+    "response-topic": "ResponseTopic",
+    "correlation-data": "CorrelationData",
 }
-_BY_HEADER: Final = {name: (kind, size) for kind, (name, size) in _STANDARD.items()}
+_LARGEST: Final = {"payload-format-indicator": 1, "message-expiry-interval": 2**32 - 1}
+KEPT: Final = frozenset({*_STANDARD.values(), "UserProperty", "SubscriptionIdentifier"})
 
 
-def unpack(properties: bytes) -> Iterator[tuple[str, Any]]:
-    at = 0
-
-    def take(size: int) -> bytes:
-        nonlocal at
-        size = size or int.from_bytes(take(2))
-        at += size
-        return properties[at - size : at]
-
-    while at < len(properties):
-        kind = take(1)[0]
-        if kind == _USER_PROPERTY:
-            yield take(0).decode(errors="replace"), take(0)
-        elif kind == SUBSCRIPTION_ID:
-            _, at = read_length(properties, at)
-        else:
-            name, size = _STANDARD[kind]
-            yield name, int.from_bytes(take(size)) if size else take(0)
+def as_headers(properties: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    standard = [(name, properties[key]) for name, key in _STANDARD.items() if key in properties]
+    return [*standard, *properties.get("UserProperty", ())]
 
 
-def pack(headers: Iterable[tuple[str, Any]]) -> bytes:
+def from_headers(headers: Iterable[tuple[str, Any]]) -> Properties:
     """Raise `ValueError` for a header that MQTT cannot carry."""
-    standard, users = {}, []
+    properties, users = Properties(PacketTypes.PUBLISH), []
     for name, given in headers:
         what = f"the header {name!r}"
-        value = _packed(name, b"" if given is None else to_bytes(given), what)
-        if name in _BY_HEADER:
-            standard[name] = bytes([_BY_HEADER[name][0]]) + value
+        value = _value(name, b"" if given is None else to_bytes(given), what)
+        if name in _STANDARD:
+            setattr(properties, _STANDARD[name], value)
         else:
-            check_string(name, f"the name of {what}")
-            users.append(bytes([_USER_PROPERTY]) + sized(name.encode()) + value)
-    return b"".join([*standard.values(), *users])
+            users.append((_text(name, f"the name of {what}"), value))
+    if users:
+        properties.UserProperty = users
+    return properties
 
 
-def _packed(name: str, value: bytes, what: str) -> bytes:
-    _, size = _BY_HEADER.get(name, (0, 0))
-    if size:
-        most = 1 if size == 1 else 2**32 - 1
+def _value(name: str, value: bytes, what: str) -> str | bytes | int:
+    if most := _LARGEST.get(name):
         if not value.isdigit() or int(value) > most:
             raise ValueError(f"{what} must be a whole number from 0 to {most}")
-        return int(value).to_bytes(size)
-    if name != "correlation-data":
-        check = check_topic if name == "response-topic" else check_string
-        check(value.decode(errors="surrogateescape"), what)
-    elif len(value) > LONGEST:
-        raise ValueError(f"{what} is longer than {LONGEST} bytes")
-    return sized(value)
+        return int(value)
+    if name == "correlation-data":
+        if len(value) > LONGEST:
+            raise ValueError(f"{what} is longer than {LONGEST} bytes")
+        return value
+    text = _text(value.decode(errors="surrogateescape"), what)
+    if name == "response-topic":
+        check_topic(text, what)
+    return text
+
+
+def _text(text: str, what: str) -> str:
+    check_string(text, what)
+    if "\ufeff" in text:
+        raise ValueError(f"{what} has U+FEFF, which would block every subscriber that uses paho")
+    return text

@@ -3,7 +3,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import combinations
+from itertools import combinations, starmap, zip_longest
 
 from paho.mqtt.matcher import MQTTMatcher
 
@@ -64,6 +64,20 @@ def _check_levels(topic: str, what: str) -> None:
 def unshared(source: str) -> str:
     """The filter of `$share/NAME/FILTER`."""
     return source.split("/", 2)[-1] if source.startswith(SHARE) else source
+
+
+def overlap(sources: Sequence[str]) -> bool:
+    """Whether a topic might match two of them."""
+
+    def meet(one: list[str], other: list[str]) -> bool:
+        for levels in zip_longest(one, other):
+            if "#" in levels:
+                break
+            if levels[0] != levels[1] and "+" not in levels:
+                return False
+        return True
+
+    return any(starmap(meet, combinations([unshared(name).split("/") for name in sources], 2)))
 
 
 def filters_matching(topic: str) -> Iterator[str]:

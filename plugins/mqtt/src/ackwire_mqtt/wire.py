@@ -1,22 +1,16 @@
-"""The socket that paho talks to: buffered both ways, with the messages taken out.
+"""The socket that paho talks to, buffered both ways. It knows nothing of MQTT.
 
-paho connects and subscribes. Messages, their acknowledgements and pings pass it by: it spends more
-on each than all the rest of ackwire, and it hangs up on packets that brokers do send, such as a
-property with U+FEFF, which would then come again at each connection.
+Left alone, paho makes three system calls to read a message and another to acknowledge it.
 """
 
+import io
 import socket
 import ssl
 import time
-from collections.abc import Callable
 from typing import Any, Final, Self
 
-from ackwire.broker import ConnectionLost
-from ackwire_mqtt.backlog import Packet
-
-PUBLISH, PUBACK, PUBREC, PUBREL, PUBCOMP = 0x30, 0x40, 0x50, 0x62, 0x70
-_PINGRESP: Final = 0xD0
-_READ_BYTES: Final = 64 * 2**10
+_LEAST_READ: Final = 2**15
+_MOST_READ: Final = 2**20
 _WOULD_BLOCK: Final = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -27,19 +21,15 @@ class Wire:
     """Tells paho to leave verification to the real context."""
     _socket: socket.socket
 
-    def __init__(self, tls: ssl.SSLContext | None, deliver: Callable[[list[Packet], int], object]):
+    def __init__(self, tls: ssl.SSLContext | None) -> None:
         self.unsent = bytearray()
-        self.for_paho = bytearray()
-        self.pongs = 0
-        self.heard_at = time.monotonic()
+        self.unread = 0
+        self.heard_at = self.wrote_at = time.monotonic()
         self.broken: OSError | None = None
         """Why writing failed. What the broker sent before that can still be read."""
-        self.kinds = {PUBLISH}
-        """The packets that go to `deliver`, with the bytes read, and not to paho."""
-        self.deliver = deliver
         self._tls = tls
-        self._pieces: list[bytes] = []
-        self._missing = 0
+        self._received = io.BytesIO()
+        self._wanted = 0
         self._blocked = False
 
     # What paho calls.
@@ -57,18 +47,18 @@ class Wire:
         """Done in `wrap_socket`."""
 
     def recv(self, size: int) -> bytes:
-        if not self.for_paho:
-            raise BlockingIOError
-        data = bytes(self.for_paho[:size])
-        del self.for_paho[:size]
-        return data
+        if data := self._received.read(size):
+            self.unread -= len(data)
+            return data
+        self._wanted = min(size, _MOST_READ)
+        raise BlockingIOError
 
     def send(self, data: bytes) -> int:
         self.unsent += data
         return len(data)
 
     def close(self) -> None:
-        """paho calls it before the last packets are written; `hang_up` comes after."""
+        """paho calls it before the last bytes are written; `hang_up` comes after."""
 
     # What the connection calls.
 
@@ -80,77 +70,26 @@ class Wire:
         try:
             while self.unsent:
                 del self.unsent[: self._socket.send(self.unsent)]
+                self.wrote_at = time.monotonic()
                 if self._blocked:
                     # Only a live broker makes room, and a ping would wait behind a long upload.
-                    self._blocked, self.heard_at = False, time.monotonic()
+                    self._blocked, self.heard_at = False, self.wrote_at
         except _WOULD_BLOCK:
             self._blocked = True
         except OSError as error:
             self.broken = error
             self.unsent.clear()
 
-    def read(self) -> bool:
-        """Read once, without waiting. False if there was nothing."""
+    def fill(self) -> int:
+        """Read once, without waiting, in place of what is unread. Return the size."""
         try:
-            data = self._socket.recv(max(_READ_BYTES, min(self._missing, 16 * _READ_BYTES)))
+            data = self._socket.recv(max(_LEAST_READ, self._wanted))
         except _WOULD_BLOCK:
             if self.broken:
                 raise self.broken from None
-            return False
+            return 0
         if not data:
             raise ConnectionResetError("the broker closed the connection")
+        self._received, self.unread, self._wanted = io.BytesIO(data), len(data), 0
         self.heard_at = time.monotonic()
-        self._pieces.append(data)
-        self._missing -= len(data)
-        if self._missing <= 0:
-            self._split(b"".join(self._pieces))
-        return True
-
-    def _split(self, data: bytes) -> None:
-        packets: list[Packet] = []
-        kinds, start, size, missing = self.kinds, 0, len(data), 0
-        try:
-            while start < size:
-                length, at = data[start + 1], start + 2
-                if length > 127:
-                    length, at = read_length(data, start + 1)
-                end = at + length
-                if end > size:
-                    missing = end - size
-                    break
-                first = data[start]
-                if first & 0xF0 in kinds:
-                    packets.append((first, data[at:end]))
-                elif first == _PINGRESP:
-                    self.pongs += 1
-                else:
-                    self.for_paho += data[start:end]
-                start = end
-        except IndexError:
-            pass  # The data ends inside a length.
-        self._pieces, self._missing = [data[start:]] if start < size else [], missing
-        if packets:
-            self.deliver(packets, start)
-
-
-def read_length(data: bytes, at: int) -> tuple[int, int]:
-    """A variable-size integer, and where it ends."""
-    length = 0
-    for shift in (0, 7, 14, 21):
-        byte = data[at]
-        at += 1
-        length |= (byte & 127) << shift
-        if byte < 128:
-            return length, at
-    raise ConnectionLost("the broker's answer is not MQTT")
-
-
-def write_length(length: int) -> bytes:
-    if length < 128:
-        return b"%c" % length
-    return b"%c%b" % (length & 127 | 128, write_length(length >> 7))
-
-
-def sized(data: bytes) -> bytes:
-    """A string or binary field."""
-    return len(data).to_bytes(2) + data
+        return len(data)
