@@ -174,7 +174,7 @@ def first_message(heat):
 
 def publish_command(heat):
     """From launch to exit. ackwire reads the lines; a peer's script is only told how many."""
-    number = heat.effort.of(5000)
+    number = heat.effort.of(heat.case.sample)
 
     def rate(entrant):
         lines = entrant.folder / "lines"

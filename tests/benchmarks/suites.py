@@ -178,7 +178,7 @@ SMALL_SERVICE = ACKWIRE.but(
 
 
 def wide(title, brokers=SERVERS, **details):
-    return duel(title, methods.race, brokers, **BRIEF, **details)
+    return duel(title, methods.race, brokers, **BRIEF | details)
 
 
 SUITES = {
@@ -275,7 +275,7 @@ SUITES = {
             handler="Headers",
             headers={f"header-{number}": f"value-{number}" for number in range(30)},
         ),
-        wide("50 subscribers", subscribers=50),
+        wide("50 subscribers", subscribers=50, seconds=0.5, longest=0.8),
         # FastStream redelivers at once, and on the other brokers not at all.
         wide(
             "1% failing",
@@ -289,12 +289,13 @@ SUITES = {
         publishing("one at a time", pipelined=False),
         publishing("pipelined", pipelined=True),
         Case(
-            "command, 5,000 lines",
+            "command, 10,000 lines",
             methods.publish_command,
             SERVERS,
             command_contenders,
             always(Goal("ackwire", "FastStream", 2)),
             by_default=("rabbitmq", "nats", "kafka"),
+            sample=10_000,
         ),
     ],
     "backlog": [
