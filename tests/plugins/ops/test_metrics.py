@@ -13,6 +13,8 @@ def test_the_counts_are_what_was_published_and_promtool_accepts_them(broker, ser
     service({"ops": http.table, "subscribers": {"main": table}})
     http.until_code("/readyz", 200)
     http.until(handled=200, dead_letters=3, in_flight=0, backlog=0)
+    letters = http.get("/api/subscribers/main/dead-letters?limit=3").json["dead_letters"]
+    assert sorted(letter["body"] for letter in letters) == numbered(3, "raise")
     assert len(broker.dead_letters()) == 3
     for name, count in {
         "messages_received_total": 203,
