@@ -107,7 +107,9 @@ class QueueRig(Rig):
 
     def create(self, destination):
         limits = {"edifact": [10_000, 500_000, 2_500_000], "xml": [100_000, 2_000_000, 10_000_000]}
-        settings = {"size_limits": limits | {"other": limits["edifact"]}, "priorities": []}
+        # An exclusive message would come last, and the shared tests expect the order of arrival.
+        limits["other"] = [10_000, 500_000, 2**31 - 1]
+        settings = {"size_limits": limits, "priorities": []}
         self.sql(
             "INSERT INTO ackwire_queues (name, settings) VALUES (?, ?) ON CONFLICT DO NOTHING",
             destination,

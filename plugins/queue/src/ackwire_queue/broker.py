@@ -41,6 +41,7 @@ class QueueBroker(Broker[QueueOptions]):
     def __init__(self, url: Url, options: QueueOptions, folder: Path) -> None:
         super().__init__(url, options, folder)
         self.concurrency = _PARALLEL if options.per_run else 1
+        self.reports_outages = options.report_errors
         self._imposed: set[str] = set()
         self._file = self._sqlite_file() if url.scheme == "sqlite" else None
         self._place = self._file or (url.addresses(_POSTGRES_PORT), url.path or url.username)

@@ -70,11 +70,13 @@ class QueueConsumer(Consumer):
         self._returned: dict[tuple[float, bool], list[int]] = {}
         self._held: dict[int, Message] = {}
         self._lapsed: list[tuple[int, int]] = []
-        self._more = self._exclusive_ready = False
+        self._more = self._exclusive_ready = self._coming = False
         self._depth = Depth()
         self._look_at = self._depth_at = self._neglect_at = 0.0
         database.listen(queue)
         self._stream = link.open_stream(Acks.ANY_ORDER, source)
+        self._look(time.monotonic())
+        self.expecting = self._coming
 
     def poll(self, room: int, timeout: float) -> list[Message]:
         if messages := self._turn(room):
@@ -96,9 +98,13 @@ class QueueConsumer(Consumer):
         now = time.monotonic()
         if self._presence and self._presence.renew_at <= now:
             self._presence.renew()
+            # The runtime stops renewing at `max_lease`, and does not tell us.
+            self._lose(self._held.keys() - self._leases.ours(self._held))
         taking = not self._schedule.pause(now) and room > 0
         if now >= self._look_at or (taking and not self._more and self._database.heard()):
             self._look(now)
+        # With a full window, what waits would only hide that the subscriber has stalled.
+        self.expecting = self._coming and room > 0
         # An exclusive message waits for this service's own calls too, so it is never prefetched.
         exclusive = taking and self._exclusive_ready and not self._link.uncalled
         others = taking and self._more and not self._exclusive_ready
@@ -136,7 +142,7 @@ class QueueConsumer(Consumer):
         coming |= set() if self._held else survey.groups(LEASED)
         if self._neglect.reported and self._options.exclusive_max_wait is None:
             coming.discard(EXCLUSIVE)  # Its turn will never come.
-        self.expecting = not coming.isdisjoint(schedule.groups)
+        self._coming = not coming.isdisjoint(schedule.groups)
 
     def _pick(self, room: int) -> list[Ticket]:
         most = self._schedule.most(room, len(self._held))

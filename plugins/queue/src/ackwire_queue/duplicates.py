@@ -65,7 +65,7 @@ class Duplicates:
     def _remember(self, digests: dict[int, int], last: int) -> set[int]:
         """Returns the ids of the repeats."""
         select = "SELECT digest, place FROM ackwire_interchanges WHERE digest $among"
-        seen_at = dict(
+        seen_at: dict[int, int] = dict(
             sorted(self._database.columns("digest, place", select, ids=digests.values()))
         )
         repeats = set()

@@ -11,7 +11,8 @@ from ackwire.broker import text_or_bytes
 
 # UNB, UNG and UNH fit into this, even with every element at its longest.
 _MOST_BYTES = 2048
-_UNA_LENGTH = len("UNA:+.? '")
+_DEFAULT_UNA = "UNA:+.? '"
+_UNA_LENGTH = len(_DEFAULT_UNA)
 # A body read as Latin-1 cannot hold this character.
 _NO_RELEASE = "\uffff"
 _CHARACTER_SETS = {
@@ -55,7 +56,7 @@ def read_envelope(head: bytes, encoding: str | None) -> dict[str, str]:
 
 
 def _segments(text: str) -> Iterator[Segment]:
-    characters = Characters()
+    characters = Characters.from_str(_DEFAULT_UNA)
     if text.startswith("UNA") and len(text) >= _UNA_LENGTH:
         characters, text = Characters.from_str(text), text[_UNA_LENGTH:]
         if characters.escape_character == " ":

@@ -85,9 +85,9 @@ class Leases:
             holder=self.holder,
             lease=self._lease,
         )
-        return set() if renewed == len(ids) else set(ids).difference(self._ours(ids))
+        return set() if renewed == len(ids) else set(ids).difference(self.ours(ids))
 
-    def _ours(self, ids: Collection[int]) -> list[int]:
+    def ours(self, ids: Collection[int]) -> list[int]:
         select = f"SELECT id FROM ackwire_messages WHERE {_OURS}"
         return [row[0] for row in self._database.columns("id", select, ids=ids, holder=self.holder)]
 

@@ -87,7 +87,7 @@ def _translated(sql: str) -> bytes:
 
 
 def _connection_parameters(url: Url, options: NetworkOptions) -> dict[str, Any]:
-    parameters = {
+    parameters: dict[str, object] = {
         "host": ",".join(host for host, _ in url.hosts),
         "port": ",".join(str(port or "") for _, port in url.hosts),
         "user": url.username,

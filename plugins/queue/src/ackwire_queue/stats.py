@@ -21,7 +21,7 @@ def queue_stats(database: Database, queue: int) -> dict[str, Any]:
             ) AS heads""",
             queue=queue,
         )
-        away = dict(
+        away: dict[int, int] = dict(
             database.query(
                 """SELECT state, count(*) FROM ackwire_messages
                 WHERE queue = :queue AND due_at IS NOT NULL GROUP BY state""",
