@@ -114,7 +114,7 @@ class World:
                 elif len(job) > 1:
                     setbacks.split(unsettled, now)
                 else:
-                    setbacks.failed(job[0], ValueError(), now, False)
+                    setbacks.failed(job[0], "error", now, False)
                 return []
 
             self.desk.end_badly(seat, verdict)

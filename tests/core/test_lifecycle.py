@@ -245,3 +245,14 @@ def test_what_cannot_go_back_is_handled_or_dead_lettered_at_a_stop(memory):
         wait_until(lambda: app.status()["main"].received == 90)
     assert handled and memory.dead
     assert handled + memory.dead == bodies
+
+
+def test_start_waits_for_a_subscriber_that_is_still_ending(memory):
+    go, starts = threading.Event(), []
+    memory.publish(b"a")
+    hooks = {"on_start": lambda: starts.append(1), "on_stop": lambda: go.wait(30)}
+    with memory.serve(on_message=lambda message: message.stop() and None, **hooks) as app:
+        wait_until(lambda: app.status()["main"].state == "stopping")
+        threading.Timer(0.05, go.set).start()
+        app.start("main")
+        wait_until(lambda: len(starts) == 2)

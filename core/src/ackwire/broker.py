@@ -30,8 +30,15 @@ from ackwire.contract import (
     leased,
 )
 from ackwire.doorbell import Doorbell
-from ackwire.errors import BrokerError, BrokerRefused, ConfigError, ConnectionLost, PublishError
-from ackwire.message import KEY_HEADER, Message, Outgoing, text_or_bytes, to_bytes
+from ackwire.errors import (
+    BrokerError,
+    BrokerRefused,
+    ConfigError,
+    ConnectionLost,
+    PublishError,
+    tls_refused,
+)
+from ackwire.message import KEY_HEADER, TRACE_HEADERS, Message, Outgoing, text_or_bytes, to_bytes
 from ackwire.options import (
     LocalFile,
     LocalPath,
@@ -307,6 +314,7 @@ __all__ = [
     "KEY_HEADER",
     "STOP",
     "STOP_AFTER_BATCH",
+    "TRACE_HEADERS",
     "Acks",
     "Action",
     "Broker",
@@ -345,5 +353,6 @@ __all__ = [
     "leased",
     "register_secret",
     "text_or_bytes",
+    "tls_refused",
     "to_bytes",
 ]

@@ -71,13 +71,20 @@ def printable(text: object) -> str:
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
-def as_broker_error(error: Exception, url: object) -> Exception:
-    """Sort a socket's errors into those that connecting again may cure, and the others."""
+def tls_refused(error: object) -> bool:
+    """Whether one side refused the other's TLS, as opposed to the connection breaking."""
     import ssl  # Here, to keep `import ackwire` light.
 
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return True
+    return isinstance(error, ssl.SSLError) and "ALERT" in str(error)
+
+
+def as_broker_error(error: Exception, url: object) -> Exception:
+    """Sort a socket's errors into those that connecting again may cure, and the others."""
     if not isinstance(error, OSError):
         return error
-    kind = BrokerRefused if isinstance(error, ssl.SSLCertVerificationError) else ConnectionLost
+    kind = BrokerRefused if tls_refused(error) else ConnectionLost
     translated = kind(f"{url}: {describe(error)}")
     translated.__cause__ = error
     return translated

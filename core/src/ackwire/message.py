@@ -16,6 +16,8 @@ if TYPE_CHECKING:
 
 KEY_HEADER: Final = "ackwire-key"
 """Carries the key on a broker that has no field for one."""
+TRACE_HEADERS: Final = frozenset({"traceparent", "tracestate"})
+"""Tracing adds these to every publish. A broker without headers may leave them out."""
 BYTE_ORDER_MARK: Final = b"\xef\xbb\xbf"
 
 # Where a message is on its way. Plain numbers: they are compared several times per message.
@@ -53,7 +55,8 @@ class History:
     redelivery: Action | None = None
     """Asked for during the running call, and carried out when that ends."""
     failed_refusal: str | None = None
-    error: BaseException | None = None
+    error: str = ""
+    """Only its text: a traceback would keep the handler's variables alive during a retry."""
     renewed_at: float = 0.0
     stale: bool = False
 

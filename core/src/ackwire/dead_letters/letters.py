@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
-from ackwire.errors import describe
 from ackwire.message import KEY_HEADER, Message, Outgoing, text_or_bytes, to_bytes
 
 SOURCE = "ackwire-source"
@@ -31,7 +30,7 @@ def _without_ours(message: Message, destination: str) -> Outgoing:
 
 def dead_letter(message: Message, destination: str, subscriber: str) -> Outgoing:
     letter = _without_ours(message, destination)
-    error = describe(message._past.error or Exception())[:_MOST_ERROR_CHARACTERS]
+    error = message._past.error[:_MOST_ERROR_CHARACTERS]
     letter.headers += [
         (SOURCE, message.source),
         # Some protocols refuse control characters in a header.

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from concurrent.futures import Future
 
 from ackwire.contract import Action, Effect, Reach
-from ackwire.errors import Permanent
 from ackwire.message import BUFFERED, DONE, RUNNING, UNANSWERED, WAITING, Message
 from ackwire.runtime.desk import Desk
 
@@ -60,6 +59,6 @@ def _settle(desk: Desk, message: Message, action: Action, now: float) -> None:
     elif action.effect is Effect.REDELIVER:
         setbacks.redeliver(message, action, now, desk.stopping)
     elif action.effect is Effect.DEAD_LETTER:
-        setbacks.bury(message, Permanent("terminated by the handler"))
+        setbacks.bury(message, "terminated by the handler")
     else:
         ledger.refuse(message, action)

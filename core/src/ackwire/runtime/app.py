@@ -142,8 +142,8 @@ class App:
         """Start a subscriber that has ended, or is ending. Blocks until it has ended."""
         with self._control:
             supervisor = self._find(name)
-            if name in self._parked:
-                supervisor.ended.result()
+            if supervisor.status().state in ("stopping", "failed", "stopped"):
+                self._end([supervisor])
             if supervisor.ended.done() and not self.stopping:
                 self._launch(supervisor)
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from ackwire.config import Retry
 from ackwire.contract import Settler
-from ackwire.errors import ConnectionLost, NotAnswered
+from ackwire.errors import ConnectionLost, describe
 from ackwire.message import DONE, RUNNING, Message
 from ackwire.runtime import leaving
 from ackwire.runtime.lanes import Lanes
@@ -124,7 +124,7 @@ class Desk:
                 if message not in dismissed:
                     self.setbacks.line_up(message, postponed.get(message), now)
                 elif error := dismissed[message]:
-                    self.setbacks.bury(message, error)
+                    self.setbacks.bury(message, describe(error))
                 else:
                     message._phase = DONE
                     self.ledger.ack(message)
@@ -265,7 +265,7 @@ class Desk:
         with self.change() as now:
             refused = [m for m in job if not m._settled and m._past.failed_refusal]
             for message in refused:
-                error = NotAnswered(message._past.failed_refusal)
+                error = message._past.failed_refusal or ""
                 self.setbacks.failed(message, error, now, self.stopping)
             returned = [message for message in job if message._phase == RUNNING]
             self._returned([message for message in returned if message not in refused])

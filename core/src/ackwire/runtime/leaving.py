@@ -5,7 +5,6 @@ Every function is called under the desk's lock.
 
 from collections.abc import Iterable
 
-from ackwire.errors import AckwireError
 from ackwire.message import RUNNING, WAITING, Message
 from ackwire.runtime.lanes import Lanes
 from ackwire.runtime.ledger import Ledger
@@ -22,8 +21,7 @@ def clear_lanes(lanes: Lanes, setbacks: Setbacks, cutoff: int, out_of_time: bool
 
     for message in setbacks.cancel_postponed() + lanes.remove_if(must_leave):
         if message._loose:
-            error = message._past.error or AckwireError("the subscriber stopped first")
-            setbacks.bury(message, error)
+            setbacks.bury(message, message._past.error or "the subscriber stopped first")
         else:
             setbacks.release([message])
     # A retry from before the cutoff is not waited for. It holds up its lane to the end.
@@ -36,7 +34,7 @@ def abandon(running: Iterable[Message], setbacks: Setbacks) -> None:
         if message._settled:
             continue
         if message._loose:
-            setbacks.bury(message, AckwireError("still running at stop_timeout"))
+            setbacks.bury(message, "still running at stop_timeout")
         else:
             message._settled = message._past.stale = True
 

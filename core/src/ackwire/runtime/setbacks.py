@@ -12,7 +12,7 @@ from heapq import heappop, heappush
 
 from ackwire.config import Retry
 from ackwire.contract import Action, Effect
-from ackwire.errors import AckwireError, describe
+from ackwire.errors import AckwireError
 from ackwire.message import BUFFERED, DONE, RUNNING, WAITING, Message
 from ackwire.runtime.lanes import Lanes
 from ackwire.runtime.ledger import RELEASE, Ledger
@@ -111,7 +111,7 @@ class Setbacks:
 
     # Calls that went wrong
 
-    def failed(self, message: Message, error: BaseException, now: float, stopping: bool) -> None:
+    def failed(self, message: Message, error: str, now: float, stopping: bool) -> None:
         """It alone is to blame."""
         past = message._past
         past.failures += 1
@@ -141,10 +141,10 @@ class Setbacks:
         message.attempt -= 1
         self._again(message, 0.0, now)
 
-    def give_up(self, message: Message, error: BaseException) -> None:
+    def give_up(self, message: Message, error: str) -> None:
         then = self._retry.then
         if then == "stop" and self.failure is None:
-            reason = f'{message!r} failed for good and retry.then is "stop": {describe(error)}'
+            reason = f'{message!r} failed for good and retry.then is "stop": {error}'
             self.failure = AckwireError(reason)
         if then == "dead_letter" or message._loose:
             self.bury(message, error)
@@ -192,7 +192,7 @@ class Setbacks:
             return
         past.redelivery = None
         past.refusals += 1
-        past.error = AckwireError(f"refused {past.refusals} times by the handler")
+        past.error = f"refused {past.refusals} times by the handler"
         past.failures += action.uses_attempt
         message.redelivered = True
         if action.uses_attempt and past.failures >= self._retry.attempts and not stopping:
@@ -224,7 +224,7 @@ class Setbacks:
 
     # Dead letters
 
-    def bury(self, message: Message, error: BaseException) -> None:
+    def bury(self, message: Message, error: str) -> None:
         message._settled = True
         message._past.error = error
         message._past.outages = 0
@@ -247,7 +247,7 @@ class Setbacks:
                         self._lanes.wake(message)
                     else:
                         self.withdraw(message)
-                        self.give_up(message, message._past.error or AckwireError("held back"))
+                        self.give_up(message, message._past.error)
 
     def buried(self, message: Message) -> bool:
         """Its dead letter is confirmed, so now the original may go."""

@@ -9,7 +9,7 @@ from typing import Any
 
 from ackwire.contract import Settler
 from ackwire.contract.vocabulary import Vocabulary
-from ackwire.errors import AckwireError, NotAnswered, Permanent, Unavailable
+from ackwire.errors import AckwireError, NotAnswered, Permanent, Unavailable, describe
 from ackwire.message import Batch, Message
 from ackwire.runtime.calls import Guilty, SubscriberFailure
 from ackwire.runtime.desk import Desk
@@ -115,7 +115,7 @@ class Worker:
 
     async def _tell_of(self, refused: Sequence[Message]) -> None:
         for message in refused:
-            await self._tell(message._past.error or NotAnswered(), message)
+            await self._tell(NotAnswered(message._past.error), message)
 
     async def _tell(self, error: BaseException, message: Message | None) -> None:
         first_time = message is None or message._history is None or not message._past.failures
@@ -148,9 +148,9 @@ class Worker:
             elif len(job) > 1:
                 setbacks.split(unsettled, now)
             elif isinstance(error, Permanent):
-                setbacks.give_up(job[0], error)
+                setbacks.give_up(job[0], describe(error))
             else:
-                setbacks.failed(job[0], error, now, stopping)
+                setbacks.failed(job[0], describe(error), now, stopping)
             return []
 
         self.desk.end_badly(seat, verdict)
@@ -196,9 +196,9 @@ def _blame(
         if message._settled:
             continue
         if guilty.others_done:
-            setbacks.failed(message, error, now, stopping)
+            setbacks.failed(message, describe(error), now, stopping)
         else:
-            setbacks.give_up(message, error)
+            setbacks.give_up(message, describe(error))
     if guilty.others_done:
         return innocent
     for message in innocent:

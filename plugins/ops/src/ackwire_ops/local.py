@@ -59,9 +59,6 @@ class Local:
         return Snapshot(self.app.status(), timings, self.app.stopping)
 
     def act(self, verb: Verb, name: str) -> None:
-        status = self.app.status().get(name)
-        if verb == "start" and status and status.state in ("failed", "stopping"):
-            self.app.stop(name)  # It may not have ended yet, and only then does `start` wait.
         getattr(self.app, verb)(name)
 
     def apply(self, config: Config) -> list[str]:

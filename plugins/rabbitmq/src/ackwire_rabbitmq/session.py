@@ -4,7 +4,6 @@ import contextlib
 import logging
 import math
 import socket
-import ssl
 from collections.abc import Callable, Iterator
 from time import monotonic
 from typing import Any
@@ -18,7 +17,15 @@ from pika.adapters.utils.connection_workflow import (
 )
 from pika.channel import Channel
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell, Tls, Url
+from ackwire.broker import (
+    BrokerError,
+    BrokerRefused,
+    ConnectionLost,
+    Doorbell,
+    Tls,
+    Url,
+    tls_refused,
+)
 from ackwire_rabbitmq.options import RabbitOptions
 
 # pika logs each step of a failure, with tracebacks. Its cause reaches the user as our error.
@@ -277,6 +284,4 @@ def _is_final(cause: BaseException) -> bool:
     if isinstance(cause, exceptions.ConnectionClosedByBroker):
         full = "limit" in cause.reply_text and "is reached" in cause.reply_text
         return cause.reply_code in (spec.ACCESS_REFUSED, spec.NOT_ALLOWED) and not full
-    if isinstance(cause, ssl.SSLError):
-        return isinstance(cause, ssl.SSLCertVerificationError) or "ALERT" in str(cause.reason)
-    return isinstance(cause, exceptions.AuthenticationError)
+    return tls_refused(cause) or isinstance(cause, exceptions.AuthenticationError)

@@ -15,7 +15,7 @@ from typing import Any
 from stomp.transport import BaseTransport
 from stomp.utils import convert_frame, pack
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url, tls_refused
 from ackwire_stomp.options import StompOptions
 
 _READ_BYTES = 16 * 1024
@@ -129,11 +129,8 @@ class Transport(BaseTransport):  # type: ignore[misc]
         self._socket.close()
 
     def error(self, cause: object) -> BrokerError:
-        final = isinstance(cause, ssl.SSLCertVerificationError) or (
-            isinstance(cause, ssl.SSLError) and "ALERT" in str(cause.reason)
-        )
         host, port = self.current_host_and_port
-        kind = BrokerRefused if final else ConnectionLost
+        kind = BrokerRefused if tls_refused(cause) else ConnectionLost
         return kind(f"the STOMP server at {host}:{port}: {cause}")
 
     def _read(self, wanted: int) -> bytes | None:
