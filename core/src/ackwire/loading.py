@@ -5,6 +5,7 @@ import logging
 import os
 import re
 import tomllib
+import unicodedata
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -100,9 +101,18 @@ def _parsed(data: bytes) -> dict[str, Any]:
     except RecursionError:
         raise ConfigError(f"it is nested deeper than the limit of {MAX_NESTING}") from None
     except ValueError as error:
-        escape = re.search("Unescaped|Invalid hex|Escaped character", str(error))
-        hint = "; put text with backslashes in single quotes" if escape else ""
-        raise ConfigError(f"not valid TOML: {error}{hint}") from None
+        raise ConfigError(f"not valid TOML: {error}{_hint(str(error), text)}") from None
+
+
+def _hint(error: str, text: str) -> str:
+    """For the mistakes that cannot be seen: a pasted no-break space or curly quote, a path."""
+    if re.search("Unescaped|Invalid hex|Escaped character", error):
+        return "; put text with backslashes in single quotes"
+    if place := re.search(r"line (\d+), column (\d+)", error):
+        character = text.split("\n")[int(place[1]) - 1][int(place[2]) - 1 :][:1]
+        if not character.isascii() or character == "`":
+            return f"; there is a {unicodedata.name(character, 'control character').lower()} there"
+    return ""
 
 
 def _checked(

@@ -31,6 +31,8 @@ def validated(kind: type[T], data: Any, where: str, folder: Path) -> T:
             problem += f", not {fault['input']!r}"
         elif fault["type"] in ("model_type", "dict_type"):
             problem = "must be a table"
+        elif fault["type"] in ("string_too_short", "too_short"):
+            problem = "must not be empty"
     raise ConfigError(f"{'.'.join([where, *keys])}: {problem}")
 
 
