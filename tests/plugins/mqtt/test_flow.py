@@ -124,6 +124,20 @@ def test_qos_0_messages_behind_an_unread_backlog_are_handled_at_a_stop(rig, serv
     assert len(seen.bodies) + rig.held() == 22
 
 
+def test_a_stop_does_not_read_through_an_endless_backlog(rig, serve, monkeypatch):
+    monkeypatch.setattr("ackwire_mqtt.consumer.MOST_IN_FLIGHT", 10)
+    rig.publish(*[bytes(50_000)] * 200)
+    rig.mosquitto_pub(rig.source, "-m", "last")
+    go = threading.Event()
+    with serve(rig, lambda message: go.wait(60), prefetch=2) as seen:
+        seen.until(bytes(50_000))
+        rig.mosquitto_pub(rig.source, "-m", "out of reach", qos=0)
+        seen.app.stop()
+        go.set()
+    assert (b"out of reach" in seen.bodies, seen.errors) == (False, [])
+    assert len(seen.bodies) + rig.held() == 201
+
+
 def test_a_broker_that_grants_only_qos_0_is_not_trusted_by_default(open_rig, serve):
     with serve(open_rig(Qos0Only), connects=False) as seen:
         assert seen.app.wait(30)

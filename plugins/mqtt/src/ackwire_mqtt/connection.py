@@ -24,6 +24,7 @@ from ackwire_mqtt.wire import Wire
 
 _UNUSED_FILTER: Final = "ackwire/never-subscribed/round-trip"
 _GOODBYE_SECONDS: Final = 0.5
+_LONGEST_GOODBYE_SECONDS: Final = 3.0
 _PASSING_REFUSALS: Final = (
     "Unspecified error",
     "Server unavailable",
@@ -167,11 +168,12 @@ class Connection:
     def close(self) -> None:
         if self._accepted and not self._ended:
             self.client.disconnect()
-            deadline = time.monotonic() + _GOODBYE_SECONDS
+            self.wire.heard_at = time.monotonic()
+            end = self.wire.heard_at + _LONGEST_GOODBYE_SECONDS
             # Closing with unread data resets the connection, and the broker may skip the rest.
             with contextlib.suppress(BrokerError):
-                while (left := deadline - time.monotonic()) > 0:
-                    self._wait(left)
+                while time.monotonic() < min(end, self.wire.heard_at + _GOODBYE_SECONDS):
+                    self._wait(_GOODBYE_SECONDS)
                     self._fill()
         self._selector.close()
         self.wire.hang_up()

@@ -5,6 +5,7 @@ a window, and all drop what does not fit behind a small one.
 """
 
 import contextlib
+import math
 import time
 from collections.abc import Sequence
 from typing import Final
@@ -33,6 +34,7 @@ class MqttConsumer(Consumer):
         self._acked = link.open_stream(Acks.IN_ORDER, window=options.in_flight)
         self._loose = link.open_stream(Acks.NONE)
         self._unacked = 0
+        self._most_unacked = math.inf
         self._failure: BrokerError | None = None
         self._recording = options.tracks_retained
         if not connection.resumed:
@@ -74,7 +76,7 @@ class MqttConsumer(Consumer):
 
     def confirm(self, messages: Sequence[Message], timeout: float) -> None:
         try:
-            self._connection.expect(self._connection.round_trip(), timeout)
+            self._catch_up(timeout, fully=bool(messages))
         except BrokerError as error:
             if not self._backlog:
                 raise
@@ -88,9 +90,10 @@ class MqttConsumer(Consumer):
         """Return what the broker has sent so far and cannot send again. It keeps the rest."""
         connection, loose = self._connection, self._empty_the_backlog()
         connection.answering = False
+        self._most_unacked = self._unacked + MOST_IN_FLIGHT
         connection.deliver = lambda deliveries, size: loose.extend(self._sift(deliveries))
         with contextlib.suppress(BrokerError):
-            connection.expect(connection.round_trip(), _STOP_SECONDS)
+            self._catch_up(_STOP_SECONDS, fully=False)
         connection.deliver = lambda deliveries, size: self._sift(deliveries)
         return self._messages(loose)
 
@@ -99,7 +102,7 @@ class MqttConsumer(Consumer):
 
     def _exchange(self, room: int, timeout: float) -> None:
         connection, wire = self._connection, self._connection.wire
-        listening = not self._has_enough() or wire.broken is not None
+        listening = not (self._has_enough() or self._flooded) or wire.broken is not None
         timeout = min(timeout, connection.keep_alive(listening))
         if (room and self._backlog) or (listening and connection.read()):
             return
@@ -109,6 +112,18 @@ class MqttConsumer(Consumer):
             self._link.doorbell.wait(timeout)
         elif self._link.doorbell.wait(timeout, wire):
             connection.read()
+
+    def _catch_up(self, patience: float, *, fully: bool) -> None:
+        """Read on to the answer to a round trip."""
+        answered = self._connection.round_trip()
+        self._connection.expect(
+            answered if fully else lambda: answered() or self._flooded, patience
+        )
+
+    @property
+    def _flooded(self) -> bool:
+        """A broker may have sent its whole backlog. A stop passes over one window of it at most."""
+        return self._unacked > self._most_unacked
 
     def _has_enough(self) -> bool:
         """Reading a QoS 2 message takes it from the broker, so those are not read ahead."""
