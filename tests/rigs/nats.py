@@ -22,6 +22,10 @@ authorization {{ users: [
     {{ user: blind, password: "{PASSWORD}", permissions: {{ publish: {{ deny: "$JS.API.>" }} }} }}
     {{ user: mute, password: "{PASSWORD}",
        permissions: {{ publish: {{ deny: ["$JS.ACK.>", "denied.>"] }} }} }}
+    {{ user: least, password: "{PASSWORD}", permissions: {{ subscribe: "_INBOX.>", publish: [
+        "$JS.ACK.>", "$JS.FC.>", "$JS.API.STREAM.NAMES", "$JS.API.STREAM.INFO.*",
+        "$JS.API.CONSUMER.>"
+    ] }} }}
     {{ user: boxed, password: "{PASSWORD}", permissions: {{ subscribe: {{ allow: "box.>" }} }} }}
 ] }}
 """

@@ -26,6 +26,7 @@ class RedisServer(Server):
             appendfsync no
             auto-aof-rewrite-percentage 0
             user app on >{PASSWORD} ~* &* +@all
+            user least on >{PASSWORD} ~* +@stream +eval +type +ping
             user blind on >{PASSWORD} resetchannels +@all
             {self.settings()}
             """

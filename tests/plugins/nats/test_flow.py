@@ -80,3 +80,18 @@ def test_a_deleted_stream_fails_the_subscriber(rig):
         rig.api(f"STREAM.DELETE.{rig.source}")
         assert probe.app.wait(30)
     assert "no stream stores" in probe.status.failure
+
+
+def test_what_a_stop_gave_back_comes_at_once_and_only_once(rig):
+    rig.publish(b"a", b"b", b"c")
+    for _ in range(3):
+        with Probe(rig, ack="manual", options={"ack_wait": 3600}) as probe:
+            probe.until_ended(3)
+        assert sorted(probe.bodies) == [b"a", b"b", b"c"]
+
+
+def test_the_backlog_is_reported(rig):
+    with Probe(rig, *range(5), ack="manual", prefetch=2, options={"heartbeat": 1}) as probe:
+        probe.app.watch_backlog()
+        probe.until(lambda: probe.status.backlog == 3, "the backlog")
+        assert probe.status.details == {"stream": rig.source, "unacknowledged": 2}

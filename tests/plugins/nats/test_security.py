@@ -1,5 +1,7 @@
 """Credentials, permissions and TLS."""
 
+import base64
+import json
 import os
 
 import nkeys
@@ -29,8 +31,45 @@ class TlsServer(NatsServer):
 
 class NkeyServer(NatsServer):
     def settings(self):
-        user = nkeys.from_seed(bytearray(SEED)).public_key.decode()
+        user = public(SEED)
         return f"authorization {{ users: [{{ nkey: {user} }}] }}\njetstream {{ domain: hub }}"
+
+
+class OperatorServer(NatsServer):
+    def settings(self):
+        kinds = nkeys.PREFIX_BYTE_OPERATOR, nkeys.PREFIX_BYTE_ACCOUNT, nkeys.PREFIX_BYTE_ACCOUNT
+        operator, system, account = (nkeys.encode_seed(os.urandom(32), kind) for kind in kinds)
+        unlimited = dict.fromkeys(["subs", "data", "payload"], -1)
+        limits = unlimited | dict.fromkeys(["conn", "disk_storage", "streams", "consumer"], -1)
+        self.credentials = self.folder / "user.creds"
+        self.credentials.write_text(
+            f"-----BEGIN NATS USER JWT-----\n{jwt(SEED, account, type='user', **unlimited)}\n"
+            "------END NATS USER JWT------\n\n"
+            f"-----BEGIN USER NKEY SEED-----\n{SEED.decode()}\n------END USER NKEY SEED------\n"
+        )
+        return f"""
+            operator: "{jwt(operator, operator, type="operator")}"
+            system_account: {public(system)}
+            resolver: MEMORY
+            resolver_preload {{
+                {public(system)}: "{jwt(system, operator, type="account")}"
+                {public(account)}: "{jwt(account, operator, type="account", limits=limits)}"
+            }}
+        """
+
+
+def public(seed):
+    return nkeys.from_seed(bytearray(seed)).public_key.decode()
+
+
+def jwt(subject, issuer, **claims):
+    def encoded(data):
+        return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+    header = {"typ": "JWT", "alg": "ed25519-nkey"}
+    body = {"sub": public(subject), "iss": public(issuer), "nats": claims | {"version": 2}}
+    signed = b".".join(encoded(json.dumps(part).encode()) for part in (header, body))
+    return (signed + b"." + encoded(nkeys.from_seed(bytearray(issuer)).sign(signed))).decode()
 
 
 def publish(url, **options):
@@ -45,6 +84,13 @@ def test_denied_acks_fail_the_subscriber_and_do_not_loop(rig):
     assert "permissions violation" in probe.status.failure
     assert probe.bodies == [b"a"]
     rig.expect_held(1)
+
+
+def test_the_documented_permissions_are_enough(rig):
+    with Probe(rig, b"a", url=rig.url_at(rig.proxy.port, "least")) as probe:
+        probe.until_ended(1)
+    assert probe.errors == []
+    rig.expect_held(0)
 
 
 def test_a_user_with_an_inbox_of_their_own_needs_its_prefix(rig):
@@ -92,6 +138,11 @@ def test_an_nkey_signs_in_to_a_domain(tmp_path):
         assert publish(url, nkey_file=seed, domain="hub") == {}
         with pytest.raises(BrokerRefused, match="credentials"):
             publish(url)
+
+
+def test_a_credentials_file_signs_in():
+    with OperatorServer() as server:
+        assert publish(f"nats://{HOST}:{server.port}", credentials_file=server.credentials) == {}
 
 
 @pytest.mark.parametrize("key", ["nkey_file", "credentials_file"])

@@ -134,3 +134,9 @@ def test_the_backlog_keeps_order_between_memory_and_files():
             backlog.put(expected[-1])
     assert [backlog.take() for _ in expected] == expected
     assert (backlog.size, backlog.count) == (0, 0)
+
+
+def test_a_pattern_may_match_the_name_of_the_dead_letter_stream(rig):
+    with Probe(rig, b"a", act=hopeless, source=f"{rig.group}*") as probe:
+        probe.until(rig.dead_letters, "a dead letter")
+    assert probe.bodies == [b"a"]

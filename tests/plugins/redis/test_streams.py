@@ -166,3 +166,20 @@ def test_a_key_of_another_type_is_refused(rig):
     assert list(refused) == [1]
     assert isinstance(refused[1], ackwire.PublishError)
     assert rig.held() == 2
+
+
+def test_the_backlog_is_reported(rig):
+    with Probe(rig, *range(5), ack="manual", prefetch=2) as probe:
+        probe.until_ended(2)
+        probe.app.watch_backlog()
+        probe.until(lambda: probe.status.backlog == 3, "the backlog")
+        assert probe.status.details == {"unacknowledged": 2}
+
+
+def test_the_documented_permissions_are_enough(rig):
+    def act(message):
+        return message.term() if message.redelivered else message.nack()
+
+    with Probe(rig, b"a", act=act, url=rig.url_at(rig.proxy.port, "least")) as probe:
+        probe.until(rig.dead_letters, "a dead letter")
+    rig.expect_held(0)

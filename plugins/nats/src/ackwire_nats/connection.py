@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import re
-import ssl
 from collections.abc import Coroutine
 from typing import Any, TypeVar
 
@@ -12,7 +11,7 @@ import uvloop
 from nats import errors
 from nats.aio.client import Client
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, tls_refused
 from ackwire_nats.options import NatsOptions
 
 T = TypeVar("T")
@@ -179,10 +178,8 @@ def _translated(error: Exception) -> BrokerError:
     if isinstance(error, errors.NoRespondersError):
         # A server that is shutting down says this too.
         return ConnectionLost("JetStream does not answer: is it enabled, and in this domain?")
-    if isinstance(error, ssl.SSLCertVerificationError | errors.SecureConnWantedError):
+    if tls_refused(error) or isinstance(error, errors.SecureConnWantedError):
         return BrokerRefused(f"TLS failed: {text}")
-    if isinstance(error, ssl.SSLError) and "ALERT" in text:
-        return BrokerRefused(f"the server refused the TLS handshake: {text}")
     if isinstance(error, errors.AuthorizationError) or "authorization violation" in text.lower():
         return BrokerRefused(f"NATS refused the credentials: {text}")
     return ConnectionLost(f"no connection to NATS: {text}")

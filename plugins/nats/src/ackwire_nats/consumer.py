@@ -92,8 +92,8 @@ class NatsConsumer(Consumer):
             try:
                 reply = await self._client.request(subject, b"", options.timeout)
                 info = api_result(request, reply.data)
-            except errors.TimeoutError:
-                continue  # The pings judge silence, and do not mind if this process was frozen.
+            except (errors.TimeoutError, ConnectionLost):
+                continue  # A leader may be being elected. Silence is for the pings to judge.
             except (errors.Error, BrokerError) as error:
                 connection.fail(ConnectionLost(f"the consumer {self._path} is gone: {error}"))
                 return

@@ -24,6 +24,8 @@ class NatsProducer(Producer):
         self._inbox = self._client.new_inbox()
         self._subscribed = False
         self._calls = 0
+        self._stored: set[str] = set()
+        """The subjects of the last call, which are known to have a stream."""
         self._unconfirmed: dict[str, int] = {}
         """Positions, by reply subject."""
         self._messages: Sequence[Outgoing] = ()
@@ -71,11 +73,13 @@ class NatsProducer(Producer):
         await self._await_replies()
 
     async def _check_destinations(self) -> dict[str, str | None]:
-        faults = {}
-        for subject in {message.destination for message in self._messages}:
-            faults[subject] = subject_fault(subject, wildcards=False)
-            if self._connection.options.create_stream and not faults[subject]:
-                await find_stream(self._connection, subject, create=True)
+        subjects = {message.destination for message in self._messages}
+        faults = {subject: subject_fault(subject, wildcards=False) for subject in subjects}
+        if self._connection.options.create_stream:
+            for subject in subjects - self._stored:
+                if not faults[subject]:
+                    await find_stream(self._connection, subject, create=True)
+            self._stored = subjects
         return faults
 
     async def _await_replies(self) -> None:
@@ -101,6 +105,7 @@ class NatsProducer(Producer):
 
     def _refuse(self, reply: str, reason: str) -> None:
         position = self._unconfirmed.pop(reply)
+        self._stored = set()
         subject = self._messages[position].destination
         self._refused[position] = PublishError(f"cannot publish to {subject}: {reason}")
 

@@ -1,6 +1,5 @@
 """One redis-py connection, with no pool, retries or reply conversion in the way."""
 
-import ssl
 from collections.abc import Iterable
 from typing import Any
 
@@ -8,7 +7,7 @@ import hiredis
 import redis
 from redis import exceptions
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, tls_refused
 from ackwire_redis.options import RedisOptions
 
 Command = tuple[str | bytes | int, ...]
@@ -108,11 +107,10 @@ class Connection:
 def translated(error: redis.RedisError) -> BrokerError:
     code = getattr(error, "status_code", None)
     text = str(error) if not code or str(error).startswith(code) else f"{code} {error}"
-    cause = error.__cause__
-    if isinstance(cause, ssl.SSLCertVerificationError) or "_ALERT_" in text:
+    if (cause := error.__context__) and tls_refused(cause):
         return BrokerRefused(f"TLS failed: {text}")
     if isinstance(error, exceptions.AuthenticationError):
         return BrokerRefused(f"Redis refused the credentials: {text}")
-    if isinstance(error, redis.ResponseError) and code not in _PASSING:
+    if isinstance(error, redis.ResponseError) and not (code in _PASSING or "no such key" in text):
         return BrokerRefused(f"Redis refused: {text}")
     return ConnectionLost(f"Redis: {text}")

@@ -5,7 +5,15 @@ from collections.abc import Mapping, Sequence
 
 from redis import ResponseError
 
-from ackwire.broker import BrokerRefused, ConnectionLost, Outgoing, Producer, PublishError, to_bytes
+from ackwire.broker import (
+    TRACE_HEADERS,
+    BrokerRefused,
+    ConnectionLost,
+    Outgoing,
+    Producer,
+    PublishError,
+    to_bytes,
+)
 from ackwire_redis.connection import Command, Connection, translated
 from ackwire_redis.streams import BODY
 
@@ -13,7 +21,6 @@ from ackwire_redis.streams import BODY
 _LONGEST_BODY_BYTES = 512 * 2**20
 _PIPELINE_BYTES = 2**20
 _COMMAND_BYTES = 256
-_TRACING = frozenset({"traceparent", "tracestate"})
 
 
 class RedisProducer(Producer):
@@ -69,7 +76,7 @@ class ChannelProducer(RedisProducer):
     def _command(self, message: Outgoing) -> Command:
         # A copy loses them instead: it could never be sent otherwise.
         if message.origin is None and any(
-            name not in _TRACING for name, _ in message.headers_with_key()
+            name not in TRACE_HEADERS for name, _ in message.headers_with_key()
         ):
             raise PublishError('Pub/Sub carries no key or headers; options.mode = "stream" does')
         return b"PUBLISH", message.destination.encode(errors="surrogateescape"), message.body
