@@ -4,7 +4,6 @@ import time
 
 import pytest
 
-from ackwire.testing import wait_until
 from ackwire.testing.conformance import Probe
 from tests.plugins.queue.support import drained, interchange, publish, publish_sized, stays_quiet
 
@@ -79,7 +78,9 @@ def test_a_redelivery_is_not_a_repeat(rig):
 def test_a_restart_neither_ends_the_delay_nor_starts_it_afresh(rig):
     publish(rig, interchange(1), interchange(1))
     drained(rig, 1, options=LONG)
-    before = wait_until(lambda: rig.rows("not_before"), "the repeat")
+    before = rig.rows("not_before")
     with Probe(rig, options=LONG) as probe:
         stays_quiet(probe)
-    assert rig.rows("not_before") == before
+        publish(rig, b"later")
+        stays_quiet(probe)
+    assert rig.rows("not_before") == [*before, (None,)]

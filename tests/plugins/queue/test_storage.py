@@ -6,6 +6,7 @@ import re
 import sqlite3
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -14,7 +15,9 @@ import ackwire
 from ackwire import BrokerRefused, Outgoing, PublishError, Unavailable
 from ackwire.testing.conformance import Probe
 from ackwire_queue import producer
+from ackwire_queue.database import DiskFull
 from ackwire_queue.leases import Leases
+from ackwire_queue.sqlite import Sqlite
 from ackwire_queue.survey import Survey
 from tests.plugins.queue.support import drained, interchange, publish, publish_sized
 
@@ -91,6 +94,22 @@ def test_a_full_disk_is_a_clear_error_and_stores_nothing(rig):
     assert rig.sql("SELECT size FROM ackwire_messages") == [(4,)]
 
 
+@sqlite_only
+def test_forwarding_to_a_full_disk_pauses_and_uses_no_attempt(rig, monkeypatch):
+    publish(rig, b"a", b"b")
+    full, append = [], Sqlite.append
+
+    def append_unless_full(database, *arguments):
+        if len(full) < 3:
+            full.append(True)
+            raise DiskFull("the disk is full")
+        return append(database, *arguments)
+
+    monkeypatch.setattr(Sqlite, "append", append_unless_full)
+    with Probe(rig, forward={"destination": "out"}, retry={"attempts": 1, "delay": 0.01}):
+        assert [one.body for one in rig.expect_at("out", 2)] == [b"a", b"b"]
+
+
 def test_space_is_used_again(rig):
     noise = Path(sqlite3.__file__).read_bytes().hex().encode()
 
@@ -121,7 +140,8 @@ def test_scheduling_reads_no_body_and_no_more_of_a_longer_queue(rig):
                 rig.sql(
                     f"""INSERT INTO ackwire_messages
                     (queue, arrived_at, size, size_group, priority, state, due_at)
-                    WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})
+                    WITH RECURSIVE n(i) AS
+                        (SELECT 1 UNION ALL SELECT i + 1 FROM n WHERE i < {count})
                     SELECT {queue}, 0, 1, i & 3, 3, {state}, {due_at} FROM n"""
                 )
             steps = []
@@ -258,3 +278,12 @@ def test_tls_verifies_the_server(rig):
     ):
         with pytest.raises(BrokerRefused, match="certificate"):
             connect(**wrong)
+
+
+def test_publishers_that_start_together_create_the_tables_once(rig):
+    for table in TABLES:
+        rig.sql(f"DROP TABLE ackwire_{table}")
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda name: publish_sized(rig, name), ["s1", "s2", "s3", "s4"]))
+    assert rig.held() == 4
+    assert rig.sql("SELECT version FROM ackwire_format") == [(1,)]
