@@ -57,6 +57,19 @@ def load(text=GOOD, handler=HANDLER, folder=Path()):
         (GOOD.replace(".orders]", "]"), "write [subscribers.NAME]"),
         (GOOD + 'state_dir = "C:\\data"', "single quotes"),
         (GOOD + "x = ", "not valid TOML"),
+        (GOOD.replace("memory://", "memory://u:12/Secret@host"), "ambiguous"),
+        (GOOD + 'dead_letter = "amqp://u:pw@host/x"', "a URL is no destination"),
+        *(
+            (
+                GOOD.replace("memory://", one)
+                + f'dead_letter = {{url="{other}", destination="q"}}',
+                "would loop",
+            )
+            for one, other in [
+                ("sqlite:///q.db", "sqlite:///./q.db"),
+                ("amqp://localhost", "amqp://me:pw@127.0.0.1:5672/%2F"),
+            ]
+        ),
         (GOOD + "ack =\xa0'manual'", "(at line 5, column 6); there is a no-break space there"),
         (GOOD + "ack = \u201cmanual\u201d", "left double quotation mark"),
         (GOOD.replace('"q"', '" "'), "source: must not be empty"),
@@ -149,7 +162,7 @@ def test_a_password_from_the_environment_may_hold_anything(monkeypatch, password
     [
         ("amqp://app:p@ss/w#rd@host:1/%2F", ("app", "p@ss/w#rd", (("host", 1),), "/")),
         ("amqp://app:p%40ss@[::1]", ("app", "p@ss", (("::1", None),), "")),
-        ("amqp://host:5672/v@host", (None, None, (("host", 5672),), "v@host")),
+        ("amqp://host/v@host", (None, None, (("host", None),), "v@host")),
         ("redis://:pw@host/2", (None, "pw", (("host", None),), "2")),
         (" Kafka://a, b:2 ", (None, None, (("a", None), ("b", 2)), "")),
         ("sqlite:////var/a@b/q 1.db", (None, None, (), "/var/a@b/q 1.db")),

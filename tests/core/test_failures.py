@@ -284,3 +284,79 @@ def test_forward_acknowledges_only_what_the_other_side_confirmed(memory):
         (b"a", False, b"k", [("h", "v")]),
         (b"", True, b"k", [("h", "v")]),
     ]
+
+
+class Unprintable(Exception):
+    def __str__(self):
+        raise AttributeError
+
+
+async def fail_in_a_task_group():
+    async def child():
+        boom()
+
+    async with asyncio.TaskGroup() as group:
+        group.create_task(child())
+
+
+async def await_a_cancelled_task():
+    task = asyncio.create_task(asyncio.sleep(60))
+    task.cancel()
+    await task
+
+
+async def raise_unprintable():
+    raise Unprintable
+
+
+@pytest.mark.parametrize("hook", [fail_in_a_task_group, await_a_cancelled_task, raise_unprintable])
+def test_however_a_hook_fails_the_message_is_retried_and_the_subscriber_lives(memory, hook):
+    memory.publish(b"a", b"b")
+    with memory.serve(on_message=hook, on_error=hook, concurrency=2) as app:
+        wait_until(lambda: len(memory.dead) == 2)
+    assert (app.failed, app.status()["main"].retries) == (False, 4)
+
+
+def test_a_generator_behind_a_decorator_acknowledges_nothing(memory):
+    memory.publish(b"a")
+    with memory.serve(on_message=lambda: (step for step in ())) as app:
+        assert app.wait(30)
+    assert "yield" in app.status()["main"].failure
+    assert memory.held() == [b"a"]
+
+
+def test_then_stop_starts_no_later_message(memory):
+    memory.publish(*range(100))
+    keys = {"retry": {"attempts": 1, "then": "stop"}}
+    with memory.serve(on_message=lambda payload: 1 / payload, **keys) as app:
+        assert app.wait(30)
+    assert (app.failed, memory.acked) == (True, [])
+
+
+def test_unavailable_pauses_even_after_a_refusal(memory):
+    calls = []
+
+    def on_message(message):
+        calls.append(time.monotonic())
+        if len(calls) == 1:
+            message.nack()
+            raise ackwire.Unavailable
+
+    memory.publish(b"a", b"b")
+    with memory.serve(on_message=on_message, retry={"delay": 0.3}):
+        wait_until(lambda: not memory.held())
+    assert calls[1] - calls[0] >= 0.3
+
+
+def test_on_receipt_makes_no_call_when_its_ack_is_in_doubt(memory):
+    calls = []
+
+    def on_message(payload):
+        calls.append(payload)
+        if payload == 0:
+            memory.store.epoch += 1  # Broken, and not noticed until the next ack.
+
+    memory.publish(0, 1, 2)
+    with memory.serve(on_message=on_message, ack="on_receipt"):
+        wait_until(lambda: not memory.held())
+    assert calls == [0, 1, 2]

@@ -111,6 +111,8 @@ class World:
             def verdict(setbacks, unsettled, now):
                 if outage:
                     setbacks.unavailable(unsettled, now)
+                elif not unsettled:
+                    pass
                 elif len(job) > 1:
                     setbacks.split(unsettled, now)
                 else:

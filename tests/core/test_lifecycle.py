@@ -256,3 +256,52 @@ def test_start_waits_for_a_subscriber_that_is_still_ending(memory):
         threading.Timer(0.05, go.set).start()
         app.start("main")
         wait_until(lambda: len(starts) == 2)
+
+
+def test_subscriber_stop_does_not_cut_its_own_call_short(memory):
+    def on_message(subscriber):
+        subscriber.stop()
+        threading.Event().wait(0.6)
+
+    memory.publish(b"a")
+    with memory.serve(on_message=on_message, stop_timeout=0.4) as app:
+        assert app.wait(30)
+    assert (app.failed, memory.acked) == (False, [b"a"])
+
+
+def test_an_exit_in_a_child_task_fails_the_subscriber_and_not_the_loop(memory):
+    stops = []
+
+    async def child():
+        sys.exit(1)
+
+    async def on_message():
+        await asyncio.create_task(child())
+
+    memory.publish(b"a")
+    with memory.serve(on_message=on_message, on_stop=lambda: stops.append(1)) as app:
+        assert app.wait(30)
+    assert (app.status()["main"].failure, stops, memory.held()) == ("SystemExit: 1", [1], [b"a"])
+
+
+def test_waiting_for_hooks_on_their_own_loop_is_refused(memory):
+    async def main():
+        async with memory.serve(on_message=nothing) as app:
+            app.stop("main")
+            with pytest.raises(ackwire.AckwireError, match="to_thread"):
+                app.start("main")
+
+    asyncio.run(main())
+
+
+def test_what_cannot_go_back_nor_be_dead_lettered_is_saved_in_a_file(memory):
+    def on_message():
+        raise ackwire.Unavailable
+
+    memory.store.refusing.add("main.dead")
+    memory.publish(b"a", b"b")
+    with memory.serve(on_message=on_message, options={"acks": "none"}) as app:
+        wait_until(lambda: app.status()["main"].errors)
+    assert not app.failed
+    assert ackwire.replay_dead_letters(app.config.plans["main"]) == 2
+    assert memory.held() == [b"a", b"b"]

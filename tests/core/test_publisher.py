@@ -1,4 +1,5 @@
 import asyncio
+import multiprocessing
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -41,3 +42,15 @@ def test_it_connects_again_and_says_when_it_cannot(memory):
         with pytest.raises(ackwire.ConnectionLost):
             publisher.publish("q", "three")
     assert memory.held() == [b"one", b"two"]
+
+
+@pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
+def test_a_forked_child_makes_its_own_connection(memory):
+    with Publisher(memory.url) as publisher:
+        publisher.publish("q", "parent")
+        child = multiprocessing.get_context("fork").Process(
+            target=lambda: asyncio.run(publisher.apublish("q", "child")), daemon=True
+        )
+        child.start()
+        child.join(30)
+    assert child.exitcode == 0

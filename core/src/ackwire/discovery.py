@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -90,7 +91,8 @@ def open_broker(
         raise ConfigError(f"{where}url: {error}") from error.__cause__
     checked = validated(kind.options_model, dict(options or {}), f"{where}options", folder)
     try:
-        return kind(parsed, checked, folder)
+        port = kind.default_ports.get(parsed.scheme, 0)
+        return kind(replace(parsed, default_port=port), checked, folder)
     except ConfigError as error:
         raise ConfigError(f"{where.rstrip('.')}: {error}" if where else str(error)) from None
 

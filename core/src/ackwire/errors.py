@@ -60,7 +60,10 @@ class HandlerHung(Stalled):
 
 def describe(error: BaseException) -> str:
     """One line for a log, a status or a dead letter."""
-    text = redact(str(error))
+    try:
+        text = redact(str(error))
+    except Exception:  # A user's own class may have a broken __str__.
+        text = ""
     if isinstance(error, AckwireError) and text:
         return text
     return f"{type(error).__name__}: {text}" if text else type(error).__name__

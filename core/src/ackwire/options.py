@@ -1,5 +1,6 @@
 """Building blocks for the configuration's tables, the core's and the plugins' alike."""
 
+import os
 import ssl
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
@@ -22,7 +23,7 @@ _YEAR_SECONDS = 365 * 86400
 
 def _beside_the_file(path: Path, info: ValidationInfo) -> Path:
     folder: Path = (info.context or {}).get("folder", Path.cwd())
-    return folder / path.expanduser()
+    return folder / os.path.expanduser(path)  # noqa: PTH111 (pathlib's raises for no such user)
 
 
 def _existing(path: Path) -> Path:

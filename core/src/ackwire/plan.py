@@ -12,7 +12,7 @@ from ackwire.config import MOST_PREFETCH, Batching, SubscriberConfig, Target
 from ackwire.contract import Settler
 from ackwire.contract.vocabulary import Vocabulary, canonical
 from ackwire.dead_letters.file import FileBroker
-from ackwire.discovery import open_broker
+from ackwire.discovery import open_broker, schemes
 from ackwire.errors import ConfigError
 from ackwire.handler import Handler
 from ackwire.importing import import_handler
@@ -55,6 +55,8 @@ class Plan:
         )
         with self._blaming(""):
             broker.check(self.subscription)
+        file_name = f"{quote(self.subscription.group, safe=' ')}.dead.jsonl"
+        self.dead_letter_file = Place(FileBroker.beside(folder), file_name)
         self.dead_letters = self._dead_letters()
         if config.batch and not self.batching:
             raise self._fault("batch", "is for on_batch, and the handler has on_message")
@@ -71,6 +73,11 @@ class Plan:
         """Whether a worker usually waits for the driver to send its ack."""
         ack = self.vocabulary.plain.get("*ACK")
         return self.settler is Settler.ON_RECEIPT or bool(ack and ack.action and ack.action.confirm)
+
+    def dead_letter_places(self) -> list[Place]:
+        """Where there may be some: a stop can leave letters in the file on any broker."""
+        filed = (self._folder / self.dead_letter_file.destination).exists()
+        return list(dict.fromkeys([self.dead_letters, *[self.dead_letter_file] * filed]))
 
     def warnings(self) -> list[str]:
         """Not errors: a handler for several brokers may give such a verb only where it exists."""
@@ -140,7 +147,7 @@ class Plan:
             if given is not None:
                 problem = f"{broker.name} cannot store dead letters; give the url of one that can"
                 raise self._fault("dead_letter", f"{problem}, or leave this out to use a file")
-            return Place(FileBroker.beside(self._folder), f"{quote(group, safe=' ')}.dead.jsonl")
+            return self.dead_letter_file
         with self._blaming("dead_letter"):
             store = broker.derive("dead_letter")
             place = Place(store, store.dead_letter_destination(group, target.destination))
@@ -148,8 +155,12 @@ class Plan:
         return place
 
     def _refuse_loop(self, key: str, place: Place) -> None:
-        ours, theirs = self.broker.url, place.broker.url
-        if (ours.scheme, ours.hosts, ours.path) != (theirs.scheme, theirs.hosts, theirs.path):
+        if "://" in place.destination and place.destination.partition(":")[0].lower() in schemes():
+            raise self._fault(
+                key, "a URL is no destination: write { url = ..., destination = ... }"
+            )
+        ours, theirs = self.broker, place.broker
+        if type(ours) is not type(theirs) or ours.identity() != theirs.identity():
             return
         for source in self._sources:
             if all(one.matches(source, place.destination) for one in (self.broker, place.broker)):

@@ -7,8 +7,11 @@ alive.
 
 import asyncio
 import contextlib
+import os
+import sys
 import threading
 import time
+import weakref
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -83,6 +86,10 @@ class Publisher(Publishing):
         """With `creates`, each destination is first made into one that stores."""
         self._broker = open_broker(url, options) if isinstance(url, str) else url
         self._creates = creates
+        self._start_afresh()
+        _publishers.add(self)
+
+    def _start_afresh(self) -> None:
         self._created: set[str] = set()
         self._producer: Producer | None = None
         self._io = threading.Lock()
@@ -107,7 +114,7 @@ class Publisher(Publishing):
     def send(self, messages: Sequence[Outgoing]) -> Failures:
         """Returns the refused ones by position, where `publish_many` raises."""
         # A plugin may run an event loop of its own, which cannot be done inside another.
-        if self._waiting or _in_event_loop() or not self._io.acquire(blocking=False):
+        if self._waiting or running_loop() or not self._io.acquire(blocking=False):
             return self.submit(messages).result()
         try:
             self._ensure_thread()
@@ -221,12 +228,24 @@ class Publisher(Publishing):
                 producer.close()
 
 
-def _in_event_loop() -> bool:
+def running_loop() -> asyncio.AbstractEventLoop | None:
     try:
-        asyncio.get_running_loop()
+        return asyncio.get_running_loop()
     except RuntimeError:
-        return False
-    return True
+        return None
+
+
+def _after_fork() -> None:
+    for publisher in _publishers:
+        # Closing the parent's connection, or letting it be collected, would end it for both.
+        _inherited.append(publisher._producer)
+        publisher._start_afresh()
+
+
+_publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
+_inherited: list[Producer | None] = []
+if sys.platform != "win32":
+    os.register_at_fork(after_in_child=_after_fork)
 
 
 def _chunks(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
@@ -249,7 +268,7 @@ def _confirmed(before: int, chunk: Sequence[Outgoing], failures: Failures) -> in
     first = min(failures)
     if total == 1:
         raise failures[first]
-    raise PublishError(
+    raise type(failures[first])(
         f"message {before + first + 1} was refused: {failures[first]}; of the first {total},"
         f" {total - len(failures)} were confirmed, and no more were sent"
     ) from failures[first]

@@ -23,6 +23,8 @@ class Url:
     path: str
     """What follows the slash after the hosts."""
     query: dict[str, str] = field(repr=False, hash=False)
+    default_port: int = 0
+    """From the plugin's `default_ports`."""
 
     @classmethod
     def parse(cls, text: str) -> "Url":
@@ -34,6 +36,8 @@ class Url:
         username, colon, password = text[start:end].partition(":")
         rest, _, query = text[end:].removeprefix("@").partition("?")
         hosts, _, path = rest.partition("/")
+        if start == end and ":" in hosts and "@" in path + query:
+            raise ConfigError("the URL is ambiguous: write %2F or %3F in a password, %40 in a path")
         url = cls(
             scheme[1].lower(),
             unquote(username) or None,
@@ -46,10 +50,10 @@ class Url:
         register_secret(url.query.get("password", ""))
         return url
 
-    def addresses(self, default_port: int) -> list[tuple[str, int]]:
+    def addresses(self) -> list[tuple[str, int]]:
         """Each host with its port; localhost if the URL names none."""
         hosts = self.hosts or (("localhost", None),)
-        return [(host, port or default_port) for host, port in hosts]
+        return [(host, port or self.default_port) for host, port in hosts]
 
     def __str__(self) -> str:
         user = f"{self.username or ''}:***@" if self.password is not None else ""

@@ -18,7 +18,7 @@ from ackwire.dead_letters.letters import (
     timestamp,
 )
 from ackwire.errors import ConfigError, ConnectionLost, PublishError, as_broker_error
-from ackwire.plan import Plan
+from ackwire.plan import Place, Plan
 from ackwire.publisher import Publisher
 from ackwire.runtime.ledger import RELEASE, Ledger
 
@@ -93,8 +93,8 @@ class Visit:
 
 
 @contextmanager
-def _visiting(plan: Plan, window: int) -> Iterator[tuple[Visit, Consumer]]:
-    broker, destination = plan.dead_letters
+def _visiting(plan: Plan, place: Place, window: int) -> Iterator[tuple[Visit, Consumer]]:
+    broker, destination = place
     group = f"{plan.subscription.group}.dead-letters"
     subscription = Subscription(
         plan.name, (destination,), group, max_prefetch=MOST_PREFETCH, browsing=True
@@ -126,7 +126,14 @@ def _is_for(plan: Plan, letter: Message) -> bool:
 def list_dead_letters(plan: Plan, limit: int = 100) -> list[DeadLetter]:
     """The oldest that have not been replayed. They all stay where they are."""
     found: list[DeadLetter] = []
-    with _visiting(plan, min(limit, MOST_LISTED)) as (visit, consumer):
+    for place in plan.dead_letter_places():
+        found += _list(plan, place, limit - len(found)) if len(found) < limit else []
+    return found
+
+
+def _list(plan: Plan, place: Place, limit: int) -> list[DeadLetter]:
+    found: list[DeadLetter] = []
+    with _visiting(plan, place, min(limit, MOST_LISTED)) as (visit, consumer):
         for letters in visit.fetches(consumer):
             found += [DeadLetter.read(letter) for letter in letters if _is_for(plan, letter)]
             if len(found) >= limit:
@@ -142,10 +149,18 @@ def replay_dead_letters(plan: Plan, *, limit: int | None = None, all_groups: boo
             f"on {plan.broker.name}, every group that subscribes to the source would get the"
             " replayed messages too; pass --all-groups if that is right"
         )
+    count = 0
+    for place in plan.dead_letter_places():
+        if count != limit:
+            count += _replay(plan, place, None if limit is None else limit - count)
+    return count
+
+
+def _replay(plan: Plan, place: Place, limit: int | None) -> int:
     began, count, source = timestamp(), 0, plan.subscription.sources[0]
     with (
         Publisher(plan.broker.derive("replay")) as publisher,
-        _visiting(plan, _REPLAY_WINDOW) as (visit, consumer),
+        _visiting(plan, place, _REPLAY_WINDOW) as (visit, consumer),
     ):
         for fetched in visit.fetches(consumer):
             # One that fails again at once must not go round for ever.

@@ -182,8 +182,9 @@ class App:
                     self._launch(self._supervisors[name])
             return changed
 
-    @staticmethod
-    def _end(supervisors: Iterable[Supervisor]) -> None:
+    def _end(self, supervisors: Iterable[Supervisor]) -> None:
+        if self._loop.is_current():
+            raise AckwireError("this waits for hooks on this loop: call it with asyncio.to_thread")
         ending = list(supervisors)
         for supervisor in ending:
             supervisor.stop()

@@ -85,6 +85,8 @@ class Desk:
         """Any step off the usual path: afterwards, everyone concerned takes another look."""
         with self.lock:
             yield self._clock()
+            if self.setbacks.failure:
+                self._begin_stop(NOTHING)
             if self.stopping:
                 self._wind_down()
             paused = self.setbacks.paused_until or self._holds
@@ -159,13 +161,13 @@ class Desk:
     def withhold(self, streams: Collection[Stream]) -> None:
         """Start no more calls for these streams."""
         with self.change():
-            for message in self.lanes.remove_if(lambda message: message.stream in streams):
-                self.setbacks.release([message])
+            withheld = self.lanes.remove_if(lambda one: one.stream in streams and not one._loose)
+            self.setbacks.release(withheld)
 
     def retire(self, streams: Collection[Stream]) -> list[Message]:
         """End these epochs. Returns the messages whose answer had not been sent."""
         with self.change():
-            return self._drop(*self.ledger.retire([s for s in streams if not s._loose]))
+            return self._drop(*self.ledger.retire(streams))
 
     def lose(self, messages: Iterable[Message]) -> list[Message]:
         with self.change():
@@ -293,7 +295,7 @@ class Desk:
         """End a call by a verdict on its unsettled messages. It returns those that succeeded."""
         with self.change() as now:
             unsettled = [message for message in seat.job if not message._settled]
-            succeeded = verdict(self.setbacks, unsettled, now) if unsettled else ()
+            succeeded = verdict(self.setbacks, unsettled, now)
             self._returned(succeeded)
             self._tally.called += len(seat.job) - len(succeeded)
             self._close_call(seat, now)
@@ -385,10 +387,13 @@ class Desk:
     def stop(self, after: int = NOTHING) -> None:
         """Start no call but for arrivals up to `after`, and for what cannot go back."""
         with self.change():
-            self._cutoff = min(self._cutoff, after) if self.stopping else after
-            if not self.stopping:
-                self.stopping = True
-                self.setbacks.hurry_burials()
+            self._begin_stop(after)
+
+    def _begin_stop(self, after: int) -> None:
+        self._cutoff = min(self._cutoff, after) if self.stopping else after
+        if not self.stopping:
+            self.stopping = True
+            self.setbacks.hurry_burials()
 
     @property
     def finishing_a_batch(self) -> bool:

@@ -21,6 +21,7 @@ from ackwire.runtime.venue import Venue
 RUNTIME_ACK = Response("*ACK", (), NORMAL, True)
 _log = logging.getLogger("ackwire")
 _MOST_QUEUED = 10_000
+_HURRIED_SECONDS = 1.5
 _MOST_ERROR_CHARACTERS = 10_000
 
 
@@ -75,7 +76,7 @@ class Hooks:
             return []
         try:
             results = getattr(manager.hook, hook)(subscriber=self.subscriber, **arguments)
-        except (Exception, SystemExit):
+        except BaseException:
             self.log().exception("%s raised", hook)
             return []
         return [self._guarded(hook, one) for one in results if inspect.isawaitable(one)]
@@ -83,7 +84,9 @@ class Hooks:
     async def _guarded(self, hook: str, work: Awaitable[object]) -> None:
         try:
             await work
-        except (Exception, SystemExit):
+        except BaseException as error:
+            if self._venue.ends_us(error):
+                raise
             self.log().exception("%s raised", hook)
 
     def observe_now(self, hook: str, **arguments: object) -> None:
@@ -145,6 +148,11 @@ class Hooks:
             if self._delivery:
                 await self._venue.wait(self._delivery)
             await self.catch_up_on_responses()
+        deadline = time.monotonic() + _HURRIED_SECONDS
+        while self._delivering and time.monotonic() < deadline:
+            await self._venue.nap(0.01)
+        with self._lock:
+            self._queued.clear()
         await self.call("on_stop")
         await self.catch_up_on_responses()
         self._closed = True

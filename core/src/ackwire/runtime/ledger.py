@@ -156,10 +156,11 @@ class Ledger:
 
     def retire(self, streams: Collection[Stream]) -> tuple[list[Message], list[Message]]:
         """End these epochs. Returns as `lose` does."""
-        lost = self.lose([message for stream in streams for message in stream._held])
+        lost = self.lose([m for stream in streams if not stream._loose for m in stream._held])
         for stream in streams:
             stream.live = False
-            self.streams.pop(stream, None)
+        # A stream without acks stays for as long as it holds messages: only we have those.
+        self.streams = {stream: None for stream in self.streams if stream.live or stream._held}
         return lost
 
     def lose(self, messages: Iterable[Message]) -> tuple[list[Message], list[Message]]:

@@ -3,30 +3,30 @@
 `execute` keeps the time on the supervisor's thread, while `_live` runs where user code runs.
 """
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import suppress
-from functools import partial
 
 import pluggy
 
 from ackwire.contract import NORMAL, Response
-from ackwire.dead_letters.letters import dead_letter
 from ackwire.doorbell import Doorbell
-from ackwire.errors import PublishError, Stalled, StartRefused, describe
+from ackwire.errors import Stalled, StartRefused, describe
 from ackwire.message import RUNNING, Message
 from ackwire.plan import Plan
-from ackwire.publisher import Failures, Publisher
+from ackwire.publisher import Publisher
 from ackwire.runtime import suspects
 from ackwire.runtime.calls import bind
 from ackwire.runtime.desk import Desk
 from ackwire.runtime.driver import Driver
-from ackwire.runtime.hooks import RUNTIME_ACK, Hooks
+from ackwire.runtime.hooks import Hooks
 from ackwire.runtime.lanes import Lanes, ordering
 from ackwire.runtime.responder import Responder
 from ackwire.runtime.tally import Tally
+from ackwire.runtime.undertaker import Undertaker
 from ackwire.runtime.venue import Tasks, Threads, UserLoop
 from ackwire.runtime.watchdog import Watchdog
 from ackwire.runtime.worker import Worker
@@ -34,6 +34,7 @@ from ackwire.subscriber import Subscriber
 
 GRACE_SECONDS = 3.0
 """After `stop_timeout`: for `on_stop` and the last dead letters, and again for disconnecting."""
+_RUNTIME_REJECT = Response("*REJECT", (False,), NORMAL, True)
 _HANDLING_SHARE = 0.75
 """Of `stop_timeout`. In the rest, what cannot go back to the broker is dead-lettered."""
 
@@ -56,7 +57,7 @@ class Life:
         self._alarm = threading.Event()
         self._once = threading.Lock()
         self._stop_asked_at: float | None = None
-        self._stopper: Message | None = None
+        self._stoppers: list[Message] = []
         self._tasks: list[Future[None]] = []
         self._workers_done = False
         self._venue = (Tasks if plan.handler.is_async else Threads)(loop, plan.name)
@@ -80,7 +81,7 @@ class Life:
         self.watchdog = Watchdog(config, desk, hooks)
         self._suspects = suspects.Suspects(plan.state_dir, plan.name, config.retry.attempts)
         self._publisher = Publisher(plan.publishing)
-        self._graveyard = Publisher(plan.dead_letters.broker, creates=True)
+        self._undertaker = Undertaker(plan, desk, hooks)
         self._subscriber = hooks.subscriber = Subscriber(
             plan, state, self._responder, self._publisher, observers, hooks.log()
         )
@@ -90,7 +91,8 @@ class Life:
         self.desk.stop()
 
     def _stop_by_verb(self, after: int, message: Message | None) -> None:
-        self._stopper = self._stopper or message
+        running = [one for job in self.desk.calls() for one in job]
+        self._stoppers = self._stoppers or ([message] if message else running)
         self.desk.stop(after)
 
     def fail(self, error: BaseException) -> None:
@@ -152,6 +154,10 @@ class Life:
             await worker.run()
         except Exception as error:
             self.fail(error)
+        except asyncio.CancelledError:
+            if not self.failed.done():
+                self.fail(Stalled("something cancelled a worker's task"))
+            raise
 
     async def _end(self, *, patient: bool) -> None:
         if self._once.acquire(blocking=False):
@@ -169,7 +175,7 @@ class Life:
         self.driver.close(GRACE_SECONDS * (1 if self.failed.done() else 5))
         suspects.desks.discard(self.desk)
         self._publisher.close()
-        self._graveyard.close()
+        self._undertaker.close()
         if not self.started.done():
             self.started.set_exception(StartRefused(f"{self._plan.name}: on_start did not end"))
 
@@ -179,9 +185,9 @@ class Life:
         check_at = 0.0
         while True:
             self._alarm.clear()
-            due = self._tick()
+            done, due = until.done(), self._tick()
             now = time.monotonic()
-            if until.done() and not self.desk.setbacks.burying:
+            if done and not self.desk.setbacks.burying:
                 return True
             if now >= (end := deadline(now)):
                 return False
@@ -192,42 +198,22 @@ class Life:
 
     def _tick(self) -> float:
         due, burials, rejected = self.desk.tick()
-        if burials:
-            destination = self._plan.dead_letters.destination
-            letters = [dead_letter(message, destination, self._plan.name) for message in burials]
-            self._graveyard.submit(letters).add_done_callback(partial(self._buried, burials))
+        self._undertaker.bury(burials)
         for message in rejected:
             self._tally.responses["*REJECT", 0] += 1
             self._hooks.log(message).warning("rejected after its last attempt")
-            self._responded(Response("*REJECT", (False,), NORMAL, True), message)
+            if self._hooks.hears_responses:
+                self._hooks.soon("on_response", response=_RUNTIME_REJECT, message=message)
         if failure := self.desk.setbacks.failure:
             self.desk.setbacks.failure = None
             self.fail(failure)
         return due
 
-    def _buried(self, messages: list[Message], sent: Future[Failures]) -> None:
-        destination = self._plan.dead_letters.destination
-        error = sent.exception()
-        failures = dict.fromkeys(range(len(messages)), error) if error else sent.result()
-        if failures:
-            at, cause = next(iter(failures.items()))
-            reason = f"{len(failures)} dead letters did not reach {destination}: {describe(cause)}"
-            self._hooks.report(PublishError(reason), messages[at])
-        stored = [message for at, message in enumerate(messages) if at not in failures]
-        for message in stored:
-            self._hooks.log(message).warning("dead-lettered to %s", destination)
-        for message in self.desk.burials_ended(stored, [messages[at] for at in failures]):
-            self._responded(RUNTIME_ACK, message)
-
-    def _responded(self, response: Response, message: Message) -> None:
-        if self._hooks.hears_responses:
-            self._hooks.soon("on_response", response=response, message=message)
-
     def _deadline(self, now: float) -> float:
         """A stop by verb lets that call, or its batch, take the time it needs."""
         desk = self.desk
         if desk.stopping and self._stop_asked_at is None:
-            stopper_runs = self._stopper is not None and self._stopper._phase == RUNNING
+            stopper_runs = any(message._phase == RUNNING for message in self._stoppers)
             if not (stopper_runs or desk.finishing_a_batch):
                 self._stop_asked_at = now
         if self._stop_asked_at is None:
@@ -248,6 +234,8 @@ class Life:
         self.fail(Stalled(f"{what} outlived stop_timeout ({timeout:g} s)"))
         desk.hold("overtime", True)
         desk.abandon_calls()
+        self._tick()
+        self._undertaker.time_is_up()
         for task in self._tasks:
             task.cancel()
         self._end_within_grace()

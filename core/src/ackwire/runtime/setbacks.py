@@ -134,7 +134,7 @@ class Setbacks:
         for message in messages:
             message._past.outages += 1
             self.not_called(message, now)
-        outages = max(message._past.outages for message in messages)
+        outages = max((message._past.outages for message in messages), default=1)
         self.paused_until = max(self.paused_until, now + self._backoff(outages))
 
     def not_called(self, message: Message, now: float) -> None:
@@ -251,10 +251,11 @@ class Setbacks:
 
     def buried(self, message: Message) -> bool:
         """Its dead letter is confirmed, so now the original may go."""
-        self._tally.dead_letters += 1
         if message not in self.burying:
+            self._tally.dead_letters += not message._loose
             return False
-        del self.burying[message]
+        self._tally.dead_letters += 1
+        self.forget([message])
         self._ledger.ack(message)
         return True
 

@@ -5,6 +5,7 @@ because everything they await blocks, so a single `send` runs them to their end.
 """
 
 import asyncio
+import contextlib
 import sys
 import threading
 import time
@@ -15,6 +16,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar
 
 from ackwire.message import Message
+from ackwire.publisher import running_loop
 
 T = TypeVar("T")
 
@@ -45,7 +47,13 @@ class UserLoop:
             await asyncio.wrap_future(self._closing)
 
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            runner.run(until_closed())
+            while not self._closing.done():
+                # asyncio lets these end the loop. They also reach whoever awaits that task.
+                with contextlib.suppress(SystemExit, KeyboardInterrupt):
+                    runner.run(until_closed())
+
+    def is_current(self) -> bool:
+        return self._loop is not None and running_loop() is self._loop
 
     def close(self, timeout: float) -> None:
         if self._thread and not self._closing.done():
@@ -164,9 +172,9 @@ class Venue(ABC):
     @abstractmethod
     async def nap(self, seconds: float) -> None: ...
 
-    def cancelled(self) -> bool:
-        """Whether this task is being cancelled from outside, not by its handler."""
-        return False
+    def ends_us(self, error: BaseException) -> bool:
+        """Whether this comes from outside to end the task, and not from the user's code."""
+        return isinstance(error, GeneratorExit)
 
 
 class Threads(Venue):
@@ -214,6 +222,8 @@ class Tasks(Venue):
     async def nap(self, seconds: float) -> None:
         await asyncio.sleep(seconds)
 
-    def cancelled(self) -> bool:
-        task = asyncio.current_task()
-        return bool(task and task.cancelling())
+    def ends_us(self, error: BaseException) -> bool:
+        if isinstance(error, asyncio.CancelledError):
+            task = asyncio.current_task()
+            return bool(task and task.cancelling())
+        return super().ends_us(error)

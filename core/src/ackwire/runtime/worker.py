@@ -1,6 +1,5 @@
 """One worker: takes calls from the desk, runs the handler, and says how each call ended."""
 
-import contextlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,7 +8,7 @@ from typing import Any
 
 from ackwire.contract import Settler
 from ackwire.contract.vocabulary import Vocabulary
-from ackwire.errors import AckwireError, NotAnswered, Permanent, Unavailable, describe
+from ackwire.errors import AckwireError, ConfigError, NotAnswered, Permanent, Unavailable, describe
 from ackwire.message import Batch, Message
 from ackwire.runtime.calls import Guilty, SubscriberFailure
 from ackwire.runtime.desk import Desk
@@ -19,6 +18,7 @@ from ackwire.runtime.suspects import Suspects, alone
 from ackwire.runtime.venue import Seat, Venue
 
 _redelivered = attrgetter("redelivered")
+_loose = attrgetter("_loose")
 # An async handler that never suspends must still let the loop's other tasks run.
 _TURN_SECONDS = 0.002
 _RECEIPT_SECONDS = 10.0
@@ -99,17 +99,25 @@ class Worker:
     async def _ack_on_receipt(self, job: Sequence[Message]) -> list[Message]:
         owed = [message for message in job if not message._loose]
         if sent := self.desk.ack_on_receipt(job, _RECEIPT_SECONDS):
-            # If that failed the broker may have the ack all the same, so the call goes ahead.
-            with contextlib.suppress(AckwireError):
+            try:
                 await self.venue.wait(sent)
+            except AckwireError as error:
+                # It may come again, so a call could be a second one; or not, so it must be kept.
+                with self.desk.change():
+                    for message in filter(_loose, owed):
+                        reason = f"its ack on receipt was not confirmed: {describe(error)}"
+                        self.desk.setbacks.bury(message, reason)
+                owed = []
         for message in owed if self.hooks.hears_responses else ():
             if message._loose:
                 await self.hooks.call("on_response", response=RUNTIME_ACK, message=message)
-        return [message for message in job if message._loose]
+        return [message for message in job if message._loose and not message._settled]
 
     async def _examine(self, result: object, job: Sequence[Message]) -> None:
         if inspect.isawaitable(result):
             result = await self.venue.resolve(result)
+        if inspect.isgenerator(result) or inspect.isasyncgen(result):
+            raise SubscriberFailure from ConfigError("the handler has a yield, so it never ran")
         if self.vocabulary.is_verb(result) and any(not (m._settled or m._loose) for m in job):
             raise NotAnswered(f"the handler returned {result!r}; give verbs with message.respond()")
 
@@ -124,7 +132,7 @@ class Worker:
             await self.hooks.call("on_error", error=error, message=message)
 
     async def _raised(self, seat: Seat, error: BaseException) -> None:
-        if self.venue.cancelled() or isinstance(error, GeneratorExit):
+        if self.venue.ends_us(error):
             raise error
         job = seat.job
         if isinstance(error, SystemExit | KeyboardInterrupt | SubscriberFailure):
@@ -143,6 +151,8 @@ class Worker:
         def verdict(setbacks: Setbacks, unsettled: list[Message], now: float) -> list[Message]:
             if isinstance(error, Unavailable):
                 setbacks.unavailable(unsettled, now)
+            elif not unsettled:
+                pass
             elif isinstance(error, Guilty):
                 return _blame(setbacks, error, unsettled, now, stopping)
             elif len(job) > 1:
@@ -192,13 +202,18 @@ def _blame(
     setbacks: Setbacks, guilty: Guilty, unsettled: list[Message], now: float, stopping: bool
 ) -> list[Message]:
     innocent = [message for message in unsettled if message not in guilty.errors]
+    outage = []
     for message, error in guilty.errors.items():
         if message._settled:
             continue
-        if guilty.others_done:
+        if isinstance(error, Unavailable):
+            outage.append(message)
+        elif guilty.others_done:
             setbacks.failed(message, describe(error), now, stopping)
         else:
             setbacks.give_up(message, describe(error))
+    if outage:
+        setbacks.unavailable(outage, now)
     if guilty.others_done:
         return innocent
     for message in innocent:

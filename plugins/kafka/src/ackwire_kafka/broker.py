@@ -3,6 +3,7 @@
 import re
 from collections.abc import Iterable
 from pathlib import Path
+from typing import ClassVar
 
 from ackwire.broker import (
     COMMON_MODES,
@@ -52,6 +53,7 @@ MANUAL_IMMEDIATE = Mode(
 class KafkaBroker(Broker[KafkaOptions]):
     api_version = 1
     name = "Kafka"
+    default_ports: ClassVar = {"kafka": 9092}
     options_model = KafkaOptions
     verbs = (ACK, NACK, STOP)
     modes = (*COMMON_MODES, MANUAL_IMMEDIATE)

@@ -9,7 +9,6 @@ from confluent_kafka import KafkaException, Producer
 from ackwire.broker import ConfigError, Tls, Url
 from ackwire_kafka.options import KafkaOptions
 
-DEFAULT_PORT = 9092
 LARGEST_MESSAGE_BYTES = 100_000_000
 """Just under the largest request that a broker takes by default. Beyond that it hangs up."""
 _SHORTEST_SESSION_MS = 6000  # a broker's default group.min.session.timeout.ms
@@ -40,7 +39,7 @@ class Settings:
         _check_properties(self._config)
         self.brokers = ",".join(
             f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            for host, port in url.addresses(DEFAULT_PORT)
+            for host, port in url.addresses()
         )
         self._common = {
             "bootstrap.servers": self.brokers,

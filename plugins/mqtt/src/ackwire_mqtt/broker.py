@@ -4,7 +4,7 @@ import os
 import secrets
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ackwire.broker import (
     STOP,
@@ -31,6 +31,7 @@ from ackwire_mqtt.topics import SHARE, Filters, check_filter, check_string
 class MqttBroker(Broker[MqttOptions]):
     api_version = 1
     name = "mqtt"
+    default_ports: ClassVar = {"mqtt": 1883, "mqtts": 8883}
     options_model = MqttOptions
     verbs = (
         Verb("*ACK", "acknowledge; at QoS 0 there is nothing to send", Action(Effect.ACK)),
@@ -76,7 +77,7 @@ class MqttBroker(Broker[MqttOptions]):
     ) -> None:
         assert isinstance(other, MqttBroker)
         client_id = self._client_id(subscription)
-        same_broker = set(self._addresses) & set(other._addresses)
+        same_broker = set(self.url.addresses()) & set(other.url.addresses())
         if same_broker and client_id == other._client_id(theirs):
             raise ConfigError(
                 f"{subscription.name} and {theirs.name} both have the client id {client_id!r}, so "
@@ -99,13 +100,13 @@ class MqttBroker(Broker[MqttOptions]):
         client_id = self._client_id(subscription)
         if subscription not in self._sessions:
             self._sessions[subscription] = Session(
-                str(self._addresses),
+                str(self.url.addresses()),
                 client_id,
                 subscription.group,
                 self._filters(subscription),
                 subscription.state_dir if self.options.tracks_retained else None,
             )
-        connection = connect(self.url, self._addresses, self.options, client_id, lasting=True)
+        connection = connect(self.url, self.options, client_id, lasting=True)
         try:
             return MqttConsumer(connection, self.options, self._sessions[subscription], link)
         except BaseException:
@@ -115,12 +116,8 @@ class MqttBroker(Broker[MqttOptions]):
     def producer(self) -> Producer:
         # Connecting under a subscriber's own id would wipe its session.
         client_id = (self.options.client_id or "ackwire") + secrets.token_hex(8)
-        dial = partial(connect, self.url, self._addresses, self.options, client_id, lasting=False)
+        dial = partial(connect, self.url, self.options, client_id, lasting=False)
         return MqttProducer(dial, self.options, self._replaying)
-
-    @property
-    def _addresses(self) -> list[tuple[str, int]]:
-        return self.url.addresses(8883 if self.url.scheme == "mqtts" else 1883)
 
     def _client_id(self, subscription: Subscription) -> str:
         client_id = self.options.client_id or subscription.group

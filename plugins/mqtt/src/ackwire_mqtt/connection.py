@@ -254,11 +254,10 @@ def _advice(code: ReasonCode) -> str:
     return "; try another options.version" if code == "Unsupported protocol version" else ""
 
 
-def connect(
-    url: Url, hosts: list[tuple[str, int]], options: MqttOptions, client_id: str, *, lasting: bool
-) -> Connection:
+def connect(url: Url, options: MqttOptions, client_id: str, *, lasting: bool) -> Connection:
     """Connect to the first host that answers. A subscriber's session is `lasting`."""
-    for address in hosts[:-1]:
+    *others, last = url.addresses()
+    for address in others:
         with contextlib.suppress(ConnectionLost):
             return Connection(url, address, options, client_id, lasting)
-    return Connection(url, hosts[-1], options, client_id, lasting)
+    return Connection(url, last, options, client_id, lasting)

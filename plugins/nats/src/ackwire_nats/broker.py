@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ackwire.broker import (
     STOP_AFTER_BATCH,
@@ -29,6 +29,7 @@ from ackwire_nats.verbs import CUMULATIVE, VERBS
 class NatsBroker(Broker[NatsOptions]):
     api_version = 1
     name = "NATS JetStream"
+    default_ports: ClassVar = {"nats": 4222}
     options_model = NatsOptions
     verbs = VERBS
     starter_options = (("create_stream", True),)

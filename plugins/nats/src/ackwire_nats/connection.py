@@ -15,7 +15,6 @@ from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, tls_
 from ackwire_nats.options import NatsOptions
 
 T = TypeVar("T")
-_PORT = 4222
 _CLOSE_SECONDS = 1.0
 _DENIAL = re.compile(r'permissions violation for \w+ (?:to|with reply of) "(.*?)"(?: |$)')
 
@@ -49,9 +48,7 @@ class Connection:
 
     async def _connect(self, url: Url, name: str) -> None:
         options = self.options
-        hosts = [
-            (f"[{host}]" if ":" in host else host, port) for host, port in url.addresses(_PORT)
-        ]
+        hosts = [(f"[{host}]" if ":" in host else host, port) for host, port in url.addresses()]
         try:
             await self.client.connect(
                 [f"nats://{host}:{port}" for host, port in hosts],

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ackwire.broker import (
     STOP,
@@ -28,12 +28,12 @@ from ackwire_queue.producer import MOST_BYTES, QueueProducer
 from ackwire_queue.sqlite import Sqlite
 
 _PARALLEL = 4
-_POSTGRES_PORT = 5432
 
 
 class QueueBroker(Broker[QueueOptions]):
     api_version = 1
     name = "queue"
+    default_ports: ClassVar = {"postgresql": 5432}
     options_model = QueueOptions
     verbs = (leased.ACK, leased.NACK, leased.TERM, leased.IN_PROGRESS, STOP, STOP_AFTER_BATCH)
     max_message_bytes = MOST_BYTES
@@ -44,7 +44,9 @@ class QueueBroker(Broker[QueueOptions]):
         self.reports_outages = options.report_errors
         self._imposed: set[str] = set()
         self._file = self._sqlite_file() if url.scheme == "sqlite" else None
-        self._place = self._file or (url.addresses(_POSTGRES_PORT), url.path or url.username)
+
+    def identity(self) -> object:
+        return self._file or super().identity()
 
     def _sqlite_file(self) -> Path:
         url = self.url
@@ -73,7 +75,7 @@ class QueueBroker(Broker[QueueOptions]):
     ) -> None:
         if not isinstance(other, QueueBroker):
             return
-        if (self._place, subscription.sources) == (other._place, theirs.sources):
+        if (self.identity(), subscription.sources) == (other.identity(), theirs.sources):
             given = other.options.stored()
             for key, value in self.options.stored().items():
                 if given.get(key, value) != value:

@@ -1,7 +1,7 @@
 """What the plugin declares."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ackwire.broker import Broker, ConfigError, Consumer, Link, Producer, Purpose, Subscription, Url
 from ackwire_rabbitmq.consumer import RabbitConsumer
@@ -27,6 +27,7 @@ _LEFT_OUT: dict[Purpose, dict[str, Any]] = {
 class RabbitBroker(Broker[RabbitOptions]):
     api_version = 1
     name = "RabbitMQ"
+    default_ports: ClassVar = {"amqp": 5672, "amqps": 5671}
     options_model = RabbitOptions
     verbs = VERBS
     rejects = True

@@ -90,7 +90,7 @@ class Session:
         """Why the server reads nothing from publishers for now."""
         secure = url.scheme == "amqps"
         context = (options.tls or Tls()).context() if secure else None
-        for host, port in url.addresses(5671 if secure else 5672):
+        for host, port in url.addresses():
             parameters = pika.ConnectionParameters(
                 host,
                 port,

@@ -5,6 +5,7 @@ import secrets
 import socket
 from fnmatch import fnmatchcase
 from pathlib import Path
+from typing import ClassVar
 
 from ackwire.broker import (
     STOP,
@@ -29,6 +30,7 @@ from ackwire_redis.streams import StreamConsumer
 class RedisBroker(Broker[RedisOptions]):
     api_version = 1
     name = "Redis"
+    default_ports: ClassVar = {"redis": 6379, "rediss": 6379}
     options_model = RedisOptions
     verbs = (leased.ACK, leased.NACK, leased.TERM, leased.IN_PROGRESS, STOP)
     many_sources = True
@@ -52,6 +54,9 @@ class RedisBroker(Broker[RedisOptions]):
         self.shares_work = self._streams
         # It outlives a connection, so that the next one can free what the last one held.
         self._member = f"{socket.gethostname()}-{os.getpid()}-{secrets.token_hex(4)}"
+
+    def identity(self) -> object:
+        return self.url.addresses(), int(self.url.path or 0)
 
     def verbs_for(self, ack: str) -> tuple[Verb, ...]:
         return self.verbs if self._streams else (STOP,)

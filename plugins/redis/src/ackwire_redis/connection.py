@@ -11,7 +11,6 @@ from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, tls_
 from ackwire_redis.options import RedisOptions
 
 Command = tuple[str | bytes | int, ...]
-_PORT = 6379
 _READ_BYTES = 2**17
 # States that pass: a restart, a failover, a long script, or a stream or group deleted under us.
 _PASSING = frozenset({"BUSY", "MASTERDOWN", "NOGROUP", "OOM", "READONLY", "UNBLOCKED"})
@@ -22,7 +21,7 @@ class Connection:
 
     def __init__(self, url: Url, options: RedisOptions) -> None:
         self.options = options
-        ((host, port),) = url.addresses(_PORT)
+        ((host, port),) = url.addresses()
         settings: dict[str, Any] = {
             "host": host,
             "port": port,

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from ackwire.broker import (
     COMMON_MODES,
@@ -40,6 +40,7 @@ NACK = Verb(
 class StompBroker(Broker[StompOptions]):
     api_version = 1
     name = "STOMP"
+    default_ports: ClassVar = {"stomp": 61613, "stomp+ssl": 61614}
     options_model = StompOptions
     verbs = (ACK, NACK, STOP)
     modes = (

@@ -46,7 +46,7 @@ class Transport(BaseTransport):  # type: ignore[misc]
     def attempt_connection(self) -> None:
         secure = self._url.scheme == "stomp+ssl"
         context = (self._options.tls or Tls()).context() if secure else None
-        for host, port in self._url.addresses(61614 if secure else 61613):
+        for host, port in self._url.addresses():
             self.current_host_and_port = (host, port)
             try:
                 connection = socket.create_connection((host, port), self._options.timeout)

@@ -1,0 +1,67 @@
+"""Sends dead letters, without waiting for them, and tells the desk how each fared."""
+
+from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
+from functools import partial
+
+from ackwire.dead_letters.letters import dead_letter
+from ackwire.errors import PublishError, describe
+from ackwire.message import Message
+from ackwire.plan import Place, Plan
+from ackwire.publisher import Failures, Publisher
+from ackwire.runtime.desk import Desk
+from ackwire.runtime.hooks import RUNTIME_ACK, Hooks
+
+
+class Undertaker:
+    def __init__(self, plan: Plan, desk: Desk, hooks: Hooks) -> None:
+        self._plan = plan
+        self._desk = desk
+        self._hooks = hooks
+        places = (plan.dead_letters, plan.dead_letter_file)
+        self._publishers = {place: Publisher(place.broker, creates=True) for place in places}
+        self._out_of_time = False
+
+    def bury(self, messages: Sequence[Message]) -> None:
+        self._send(messages, self._plan.dead_letters)
+        if self._out_of_time:
+            self._save(messages)
+
+    def time_is_up(self) -> None:
+        """Wait no longer for a broker that may be silent. At worst a letter is stored twice."""
+        self._out_of_time = True
+        self._save(self._desk.select(lambda message: message in self._desk.setbacks.burying))
+
+    def close(self) -> None:
+        for publisher in self._publishers.values():
+            publisher.close()
+
+    def _save(self, messages: Sequence[Message]) -> None:
+        """What the broker will not deliver again must not end with the process."""
+        if self._plan.dead_letters != self._plan.dead_letter_file:
+            self._send([one for one in messages if one._loose], self._plan.dead_letter_file)
+
+    def _send(self, messages: Sequence[Message], place: Place) -> None:
+        if messages:
+            letters = [dead_letter(one, place.destination, self._plan.name) for one in messages]
+            sent = self._publishers[place].submit(letters)
+            sent.add_done_callback(partial(self._sent, messages, place))
+
+    def _sent(self, messages: Sequence[Message], place: Place, sent: Future[Failures]) -> None:
+        error = sent.exception()
+        failures: Mapping[int, BaseException]
+        failures = dict.fromkeys(range(len(messages)), error) if error else sent.result()
+        failed = [messages[at] for at in failures]
+        if failed:
+            cause = describe(next(iter(failures.values())))
+            reason = f"{len(failed)} dead letters did not reach {place.destination}: {cause}"
+            self._hooks.report(PublishError(reason), failed[0])
+            if self._desk.stopping and place != self._plan.dead_letter_file:
+                self._save([] if self._out_of_time else failed)
+                failed = [message for message in failed if not message._loose]
+        stored = [message for at, message in enumerate(messages) if at not in failures]
+        for message in stored:
+            self._hooks.log(message).warning("dead-lettered to %s", place.destination)
+        for message in self._desk.burials_ended(stored, failed):
+            if self._hooks.hears_responses:
+                self._hooks.soon("on_response", response=RUNTIME_ACK, message=message)
