@@ -114,7 +114,7 @@ class Supervisor:
         with desk.lock:
             busy = desk.busy
             idle_since = max(desk.last_work, desk.setbacks.expected_until)
-        idle = connected and not (busy or self._paused)
+        idle = connected and not (busy or self._paused or (consumer and consumer.expecting))
         responses = dict(tally.responses)
         if tally.acks:
             responses["*ACK", 0] = responses.get(("*ACK", 0), 0) + tally.acks
