@@ -1,6 +1,7 @@
 """A Kafka record as a message."""
 
 import gc
+import operator
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
@@ -46,7 +47,8 @@ class KafkaMessage(Message):
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
         try:
-            return self.raw.headers() or ()
+            # A plain call, once the interpreter has specialised it, would miss the error.
+            return operator.call(self.raw.headers) or ()
         except (SystemError, UnicodeDecodeError):
             self.raw.set_headers(items := [_mended(pair) for pair in self.raw.headers()])
             return items
