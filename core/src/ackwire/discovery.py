@@ -58,7 +58,8 @@ def load_broker(scheme: str) -> type[Broker[Any]]:
     plugin = f"the plugin for {scheme!r} ({claims[0]})"
 
     try:
-        broker = DriverManager[Any]("ackwire.brokers", scheme).driver
+        manager: DriverManager[Any] = DriverManager("ackwire.brokers", scheme)
+        broker = manager.driver
     except Exception as error:
         raise ConfigError(f"{plugin} failed to import: {describe(error)}") from error
     if not (isinstance(broker, type) and issubclass(broker, Broker)):

@@ -4,8 +4,12 @@ import socket
 import struct
 import time
 
+import confluent_kafka
+
 from ackwire import Outgoing
+from ackwire.broker import Acks, Stream
 from ackwire.testing.conformance import Probe
+from ackwire_kafka.message import KafkaMessage
 from tests.rigs.server import HOST
 
 QUICK_REFRESH = {"config": {"topic.metadata.refresh.interval.ms": 300}}
@@ -104,6 +108,8 @@ def produce_by_hand(rig, body, headers):
 
 
 def test_a_header_name_that_is_not_utf8_costs_only_that_name(rig):
+    for _ in range(100):  # The interpreter checks less in code that has run often.
+        KafkaMessage(b"", confluent_kafka.Message(), Stream(Acks.POSITION)).header_items()
     produce_by_hand(rig, b"a", [(b"\xff", b"1"), (b"good", b"2"), (b"\xfe", b"3")])
     mended = [("\ufffd", b"1"), ("good", b"2"), ("\ufffd", b"3")]
 

@@ -73,7 +73,7 @@ class Connection:
             )
         except errors.NoServersError as error:
             raise self._cause or error from None
-        except ConnectionResetError as error:
+        except (ConnectionResetError, BrokenPipeError) as error:
             # Under TLS 1.3 this may be all that a client hears of a refusal.
             hint = "if it uses TLS, it may want a client certificate"
             raise ConnectionLost(f"NATS hung up during the handshake; {hint}") from error

@@ -73,7 +73,8 @@ class Spans:
                 except Exception as raised:
                     # A payload that does not validate comes wrapped, to say which message it was.
                     error = next((one for one in raised.args if isinstance(one, Exception)), raised)
-                    span.set_attribute("error.type", type(error).__qualname__)
+                    kind = type(error if error is raised else error.__cause__ or error)
+                    span.set_attribute("error.type", kind.__qualname__)
                     span.set_status(StatusCode.ERROR, describe(error)[:_MOST_ERROR_CHARACTERS])
                     raise
 
