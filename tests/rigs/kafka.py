@@ -128,6 +128,8 @@ class KafkaServer(Server):
             "transaction.state.log.num.partitions": 1,
             # Short timers, few threads and small files.
             "group.initial.rebalance.delay.ms": 0,
+            # The default would hold a client that commits each message to about 200 a second.
+            "group.coordinator.append.linger.ms": 0,
             "group.min.session.timeout.ms": 1000,
             "group.consumer.min.heartbeat.interval.ms": 200,
             "group.consumer.heartbeat.interval.ms": 200,

@@ -14,7 +14,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Self
@@ -73,6 +73,28 @@ class Publishing(ABC):
         await self.apublish_many([message])
 
 
+class _LoopFuture:
+    """What `asyncio.wrap_future` gives, without its locks and second future on every publish."""
+
+    __slots__ = ("future",)
+
+    def __init__(self) -> None:
+        self.future: asyncio.Future[Failures] = asyncio.get_running_loop().create_future()
+
+    def set_running_or_notify_cancel(self) -> bool:
+        return not self.future.cancelled()
+
+    def set_result(self, failures: Failures) -> None:
+        self._on_its_loop(self.future.set_result, failures)
+
+    def set_exception(self, error: Exception) -> None:
+        self._on_its_loop(self.future.set_exception, error)
+
+    def _on_its_loop(self, setter: Callable[[Any], object], value: object) -> None:
+        with contextlib.suppress(RuntimeError):  # The loop has been closed.
+            self.future.get_loop().call_soon_threadsafe(lambda: self.future.done() or setter(value))
+
+
 class Publisher(Publishing):
     """It connects on first use, and again when the connection is lost."""
 
@@ -93,7 +115,7 @@ class Publisher(Publishing):
         self._created: set[str] = set()
         self._producer: Producer | None = None
         self._io = threading.Lock()
-        self._waiting: deque[tuple[Sequence[Outgoing], Future[Failures]]] = deque()
+        self._waiting: deque[tuple[Sequence[Outgoing], Future[Failures] | _LoopFuture]] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._thread_lock = threading.Lock()
         self._has_thread = self._closed = False
@@ -108,7 +130,8 @@ class Publisher(Publishing):
     async def apublish_many(self, messages: Iterable[Outgoing]) -> int:
         count = 0
         for chunk in _chunks(messages):
-            count = _confirmed(count, chunk, await asyncio.wrap_future(self.submit(chunk)))
+            self._enqueue(chunk, outcome := _LoopFuture())
+            count = _confirmed(count, chunk, await outcome.future)
         return count
 
     def send(self, messages: Sequence[Outgoing]) -> Failures:
@@ -125,10 +148,15 @@ class Publisher(Publishing):
     def submit(self, messages: Sequence[Outgoing]) -> Future[Failures]:
         """As `send`, without waiting."""
         future: Future[Failures] = Future()
+        self._enqueue(messages, future)
+        return future
+
+    def _enqueue(
+        self, messages: Sequence[Outgoing], future: Future[Failures] | _LoopFuture
+    ) -> None:
         self._waiting.append((messages, future))
         self._ensure_thread()
         self._bell.put(None)
-        return future
 
     def close(self) -> None:
         self._closed = True

@@ -7,6 +7,8 @@ import time
 from contextlib import contextmanager
 from types import SimpleNamespace
 
+from pydantic_core import from_json  # What `message.json()` uses.
+
 from tests.benchmarks import tally
 from tests.benchmarks.tally import (
     CALLS,
@@ -32,7 +34,7 @@ def count():
 
 
 def parse(body):
-    json.loads(body)
+    from_json(body)
     count()
 
 
@@ -42,7 +44,7 @@ def note_start(body):
 
 
 def note_wait(body):
-    _cells[WAITS + _cells[CALLS] % MOST_WAITS] = time.monotonic_ns() - json.loads(body)["sent"]
+    _cells[WAITS + _cells[CALLS] % MOST_WAITS] = time.monotonic_ns() - from_json(body)["sent"]
     count()
 
 
@@ -55,7 +57,7 @@ def fail_sometimes(body):
 @contextmanager
 def in_order(body):
     """Around a slow call: notes one that overtakes, or overlaps with, another of its key."""
-    order = json.loads(body)
+    order = from_json(body)
     key = order["key"]
     if key in _running or order["id"] < _latest.get(key, 0):
         _cells[OUT_OF_ORDER] += 1

@@ -108,7 +108,8 @@ class Desk:
         responder: "Responder",
         dismissed: Mapping[Message, Exception | None],
         postponed: Mapping[Message, tuple[float, bool]],
-    ) -> None:
+    ) -> bool:
+        """Returns whether this woke a worker, the short way."""
         with self.lock:
             self.last_work = now = self._clock()
             self._tally.received += len(messages)
@@ -120,7 +121,7 @@ class Desk:
         if not messages:
             if seat:
                 seat.wake()
-            return
+            return seat is not None
         with self.change() as now:
             for message in messages:
                 if message not in dismissed:
@@ -131,6 +132,7 @@ class Desk:
                     message._phase = DONE
                     self.ledger.ack(message)
             self.setbacks.bury_blockers(self.window.ceiling)
+        return False
 
     def collect(self, doze: bool) -> tuple[Due, list[Message], list[Confirmation]]:
         """Take what is due. With `doze` and nothing due, the next answer rings the doorbell."""

@@ -25,6 +25,8 @@ from ackwire.stream import Acks, Stream
 _BUSY_SECONDS = 0.002
 """While messages flow, answers gather for this long and go out together."""
 _UNINTERRUPTIBLE_SECONDS = 0.01
+_HANDOVER_SECONDS = 0.00001
+"""Gives up the GIL, so that a lone message's call does not wait for the driver's next turn."""
 _IDLE_SECONDS = 1.0
 _DEPTH_SECONDS = 2.0
 _CLOSING_SECONDS = 5.0
@@ -184,7 +186,9 @@ class Driver:
                 if len(message.body) > limit:
                     reason = f"{len(message.body)} bytes is more than max_message_bytes ({limit})"
                     self.dismiss(message, Permanent(reason))
-        self._desk.admit(messages, self._responder, self._dismissed, self._postponed)
+        woke = self._desk.admit(messages, self._responder, self._dismissed, self._postponed)
+        if woke and len(messages) == 1:
+            time.sleep(_HANDOVER_SECONDS)
         for message, error in self._dismissed.items():
             if error:
                 self._hooks.report(error, message)

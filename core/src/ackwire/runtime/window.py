@@ -44,7 +44,8 @@ class Window:
         elif called - self._lap_calls >= self._wanted:
             wanted = self._wanted * (4 if lap < _QUICK_SECONDS / 4 else 1 + (lap < _QUICK_SECONDS))
         elif lap > _SLOW_SECONDS:
-            wanted = self._wanted if starved and held > self._wanted // 4 else self._wanted // 2
+            # A worker with nothing to do says nothing about the handler's speed.
+            wanted = self._wanted if starved else self._wanted // 2
         else:
             return
         self._wanted = max(self._least, min(wanted, self.most))

@@ -67,9 +67,13 @@ class MqttConsumer(Consumer):
         return []
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
-        ack = self._connection.client.ack
+        client = self._connection.client
+        # With this callback set, paho queues packets in place of writing each at once.
+        client.on_socket_register_write = lambda *_: None
         for message in messages:
-            ack(message.raw[3], 1)
+            client.ack(message.raw[3], 1)
+        client.on_socket_register_write = None
+        client.loop_write()
         self._unacked -= len(messages)
         if self._recording and self._is_past_the_retained(messages[-1]):
             self._record()
