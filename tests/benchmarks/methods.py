@@ -10,7 +10,8 @@ from tests.benchmarks.contender import Entrant
 from tests.benchmarks.programs.bodies import order
 from tests.benchmarks.tally import CALLS, MOST_WAITS, OUT_OF_ORDER, STARTED_AT, WAITS
 
-MOST_BYTES = 100_000_000
+MOST_BYTES = 50_000_000
+"""NATS disconnects a frozen peer for which it has queued 64 MB."""
 MOST_MESSAGES = 200_000
 WARM_UP_SECONDS = 0.2
 OUTCLASSED = 0.6

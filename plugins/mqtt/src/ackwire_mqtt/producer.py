@@ -10,7 +10,7 @@ from paho.mqtt.client import Client
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
-from ackwire.broker import KEY_HEADER, Outgoing, Producer, PublishError
+from ackwire.broker import KEY_HEADER, TRACE_HEADERS, Outgoing, Producer, PublishError
 from ackwire_mqtt.connection import Connection, Undecodable
 from ackwire_mqtt.options import MqttOptions
 from ackwire_mqtt.properties import from_headers
@@ -24,8 +24,6 @@ _MOST_UNSENT_BYTES: Final = 2**18
 _MOST_UNCONFIRMED: Final = 1000
 _MOST_UNCONFIRMED_AT_QOS_2: Final = 20
 _check_destination: Final = lru_cache(256)(check_topic)
-# Tracing adds these to every publish. They are not the user's data.
-_TRACE_HEADERS: Final = frozenset({"traceparent", "tracestate"})
 
 
 class MqttProducer(Producer):
@@ -120,7 +118,7 @@ class MqttProducer(Producer):
         if headers and self._options.version == 5:
             properties = from_headers(headers)
             size += len(properties.pack())
-        elif headers and (names := {name for name, _ in headers} - _TRACE_HEADERS):
+        elif headers and (names := {name for name, _ in headers} - TRACE_HEADERS):
             self._leave_out(names, copy=message.origin is not None)
         if size > self._largest:
             raise ValueError(f"the message is over the broker's limit of {self._largest} bytes")

@@ -124,7 +124,9 @@ class ChannelConsumer(Consumer):
             finally:
                 self._keep(replies)
             heard = heard or bool(replies)
-            if len(replies) < wanted or self._backlog.size >= self._limit:
+            # While the handler keeps up, reading ahead would only send messages through a file.
+            keeping_up = not self._backlog and len(self._next) < room
+            if keeping_up or len(replies) < wanted or self._backlog.size >= self._limit:
                 break
         self._mind_silence(heard)
         if waiting and not room and not heard:
