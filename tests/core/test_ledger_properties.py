@@ -38,6 +38,7 @@ class World:
         self.now = 1.0
         self.manual = r.random() < 0.3
         workers = r.choice([1, 2, 5])
+        self.batch_size = r.choice([1, 1, 4])
         self.desk = Desk(
             lanes=Lanes(ordering("key"), parallel=workers > 1),
             window=Window(20, workers, 2**20),
@@ -47,7 +48,7 @@ class World:
             clock=lambda: self.now,
             ring_driver=lambda: None,
             ring_supervisor=lambda: None,
-            batch_size=r.choice([1, 1, 4]),
+            batch_size=self.batch_size,
         )
         self.desk.seats += [Awake() for _ in range(workers)]
         self.on_broker = {n: r.choice(["a", "b", "c", None]) for n in range(60)}
@@ -79,7 +80,9 @@ class World:
     def take(self):
         free = [seat for seat in self.desk.seats if not seat.job]
         running = {message.key for job in self.desk.calls() for message in job} - {None}
-        job = self.desk.take(free[0]) if free else None
+        self.check_start(self.desk.take(free[0]) if free else None, running)
+
+    def check_start(self, job, running):
         for at, message in enumerate(job or ()):
             assert message.stream.live, "a stale message was started"
             assert message.key not in running, "one key ran twice at once"
@@ -101,7 +104,11 @@ class World:
                 if not message._settled:
                     (self.unanswered.append if self.manual else self.safe.add)(message)
             self.returned |= {m for m in job if not (m._history and m._history.redelivery)}
-            self.desk.finish(seat)
+            alone = self.batch_size == 1 and self.random.random() < 0.5
+            if following := alone and self.desk.follow_on(seat):
+                self.check_start(following, set())
+            else:
+                self.desk.finish(seat)
 
     def fail(self):
         if seat := self.running():

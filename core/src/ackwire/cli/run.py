@@ -22,6 +22,8 @@ if TYPE_CHECKING:
 _log = logging.getLogger("ackwire")
 _file = click.argument("file", default="ackwire.toml", type=click.Path(path_type=Path))
 _WATCH_SECONDS = 0.2
+# At Python's default, the collector walks each prefetched message before it is even handled.
+_YOUNG_OBJECTS = 10_000
 
 
 def _choice(*words: str) -> click.Choice[str]:
@@ -55,6 +57,7 @@ def run(
     from ackwire.runtime.venue import start_thread
 
     configure_logging(log_format, log_level)
+    gc.set_threshold(_YOUNG_OBJECTS)  # Before the handlers are imported, so that they can differ.
     config = load_config(file, only=only)
     if (status := extensions().hook.take_over_run(config=config)) is not None:
         sys.exit(status)

@@ -276,6 +276,31 @@ class Desk:
             self._close_call(seat, now)
         return refused
 
+    def follow_on(self, seat: Seat) -> list[Message] | None:
+        """`finish` and `take` in one step, for a lone message with nothing special about it.
+
+        None means that nothing was done.
+        """
+        with self.lock:
+            message, lanes, tally = seat.job[0], self.lanes, self._tally
+            special = self._gated or message._history or lanes.lanes or lanes.tracks_calls
+            if special or self._idle or self.driver_dozing or not lanes.line:
+                return None
+            if not message._settled:
+                if not self._acks_itself:
+                    return None
+                tally.acks += not message._loose
+                self.ledger.ack(message)
+            message._phase = DONE
+            tally.called += 1
+            tally.handled += 1
+            message = lanes.line.popleft()
+            message._phase = RUNNING
+            message.attempt += 1
+            seat.job = job = [message]
+            seat.since = self._clock()
+            return job
+
     def _returned(self, job: Sequence[Message]) -> None:
         tally = self._tally
         for message in job:

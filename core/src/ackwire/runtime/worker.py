@@ -44,7 +44,9 @@ class Worker:
         desk.seats.append(seat)
         plain = not (batches or self.hooks.hears_responses or self.settler is Settler.ON_RECEIPT)
         yield_at = 0.0
-        while (job := desk.take(seat)) is not None:
+        following = None
+        while (job := following or desk.take(seat)) is not None:
+            following = None
             if not job:
                 await seat.sleep()
                 yield_at = 0.0
@@ -58,6 +60,9 @@ class Worker:
                 except BaseException as error:
                     await self._raised(seat, error)
                 else:
+                    may_go_on = not is_async or seat.since <= yield_at
+                    if may_go_on and (following := desk.follow_on(seat)):
+                        continue
                     if refused := desk.finish(seat):
                         await self._tell_of(refused)
             elif any(map(_redelivered, job)):
