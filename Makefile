@@ -18,7 +18,7 @@ test: .venv/tox
 
 # Every test again, not only a selection, on the newest Python and the lowest dependencies.
 test-all: test
-	$(TOX) -e newest,lowest -- tests
+	$(TOX) -e newest,lowest -- tests docs
 
 soak bench: .venv/tox
 	@scripts/need $(SERVERS)
