@@ -14,12 +14,15 @@ from ackwire.testing import wait_until
 
 HOST = "127.0.0.1"
 _handed_out = set()
+# A port is chosen some time before it is bound, so parallel workers must not share any.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+_PORTS = range(10_000 + _WORKER % 16, 32_000, 16)
 
 
 def free_port():
     """Below the range of outgoing connections, so that none takes it while a server restarts."""
     while True:
-        port = random.SystemRandom().randrange(10_000, 32_000)
+        port = random.SystemRandom().choice(_PORTS)
         with socket.socket() as probe, contextlib.suppress(OSError):
             probe.bind((HOST, port))
             if port not in _handed_out:
