@@ -89,8 +89,7 @@ class Desk:
                 self._begin_stop(NOTHING)
             if self.stopping:
                 self._wind_down()
-            paused = self.setbacks.paused_until or self._holds
-            self._gated = bool(self.stopping or paused or self._batch_wait)
+            self._update_gate()
             if self._idle and (self.stopping or self.lanes.may_have_work):
                 self._idle.pop().wake()
             ring = self.driver_dozing or self.stopping or self._confirmations or self.renewals
@@ -99,6 +98,9 @@ class Desk:
             self._ring_driver()
         if alarm:
             self._ring_supervisor()
+
+    def _update_gate(self) -> None:
+        self._gated = self.stopping or self.paused or bool(self._batch_wait)
 
     # The driver's side
 
@@ -376,7 +378,7 @@ class Desk:
             self._supervisor_due = due = setbacks.fire(self._clock())
             burials = [message for message in setbacks.burials if message in setbacks.burying]
             rejected, setbacks.rejected, setbacks.burials = setbacks.rejected, [], []
-            self._gated = self.stopping or self.paused or bool(self._batch_wait)
+            self._update_gate()
             if self._idle and self.lanes.may_have_work:
                 self._idle.pop().wake()
             ring = self.ledger.actions or (self.driver_dozing and self.ledger.acked)
