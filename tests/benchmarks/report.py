@@ -16,7 +16,7 @@ CHART = PAGE.with_suffix(".svg")
 BLOCK = re.compile(r"(<!-- generated: figures -->\n).*?(<!-- end generated -->)", re.DOTALL)
 LIBRARIES = (
     *("faststream", "faststream-stomp", "kombu", "huey", "litequeue", "pgqueuer", "procrastinate"),
-    *("pika", "nats-py", "confluent-kafka", "paho-mqtt", "stomp.py", "redis", "psycopg"),
+    *("pika", "nats-py", "confluent-kafka", "paho-mqtt", "mqtt5", "stomp.py", "redis", "psycopg"),
 )
 # For each metric: its name, its unit, and whether more is better.
 METRICS = {

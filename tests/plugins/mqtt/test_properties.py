@@ -1,7 +1,5 @@
 import pytest
 
-from ackwire import BrokerRefused, Outgoing
-
 pytestmark = pytest.mark.rigs("mqtt-5")
 
 STANDARD = {
@@ -23,25 +21,17 @@ def test_properties_arrive_as_headers(rig, serve):
     assert headers == STANDARD | {"a": "ü" * 200}
 
 
-def test_a_byte_order_mark_in_a_header_is_named_and_its_message_can_be_fetched(rig, serve):
-    with serve(rig) as seen:
-        rig.send([Outgoing(rig.source, b"x", headers={"name": "\ufeffvalue"})])
-        assert seen.app.wait(30)
-    assert isinstance(seen.errors[-1], BrokerRefused)
-    assert "U+FEFF" in str(seen.errors[-1])
-    assert "options.version = 3" in str(seen.errors[-1])
-    with serve(rig, options={"version": 3}) as seen:
+@pytest.mark.parametrize("qos", [0, 1, 2])
+def test_a_byte_order_mark_in_a_header_arrives_intact(rig, serve, qos):
+    keys = {"ack": "on_receipt", "options": {"qos": 2}} if qos == 2 else {}
+    with serve(rig, **keys) as seen:
+        header = ("-D", "publish", "user-property", "name", "\ufeffvalue")
+        rig.mosquitto_pub(rig.source, "-m", "x", *header, qos=qos)
         seen.until(b"x")
+    assert seen.messages[0].headers == {"name": "\ufeffvalue"}
+    assert seen.messages[0].meta["qos"] == qos
+    assert not seen.errors
     assert rig.held() == 0
-
-
-def test_a_byte_order_mark_at_qos_0_costs_only_a_reconnect(rig, serve):
-    with serve(rig) as seen:
-        header = ("-D", "publish", "user-property", "name", "\ufeff")
-        rig.mosquitto_pub(rig.source, "-m", "x", *header, qos=0)
-        seen.until_error("U+FEFF")
-        rig.publish(b"next")
-        seen.until(b"next")
 
 
 def test_headers_are_published_as_their_properties(rig, publisher):

@@ -37,7 +37,7 @@ def refusals(rig, messages, **options):
 
 
 @pytest.mark.parametrize(
-    ("kind", "qos"), [(Mqtt5, 0), (Mqtt5, 1), (Mqtt3, 0), (Mqtt3, 1), (Mqtt3, 2)]
+    ("kind", "qos"), [(Mqtt5, 0), (Mqtt5, 1), (Mqtt5, 2), (Mqtt3, 0), (Mqtt3, 1), (Mqtt3, 2)]
 )
 def test_a_pipeline_arrives_whole_and_in_order(open_rig, serve, publisher, kind, qos):
     rig = open_rig(kind)
@@ -121,9 +121,9 @@ def test_the_brokers_limits_refuse_single_messages(open_rig):
 
 
 @only_5
-@pytest.mark.parametrize(("qos", "cause"), [(1, "not authorized"), (2, "options.qos = 1")])
-def test_a_forbidden_publish_raises(rig, publisher, qos, cause):
-    with pytest.raises(PublishError, match=cause):
+@pytest.mark.parametrize("qos", [1, 2])
+def test_a_forbidden_publish_raises(rig, publisher, qos):
+    with pytest.raises(PublishError, match="not authorized"):
         publisher(rig, rig.forbidden()["url"], qos=qos).publish(rig.source, b"x")
 
 

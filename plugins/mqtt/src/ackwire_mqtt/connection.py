@@ -1,5 +1,5 @@
 # mypy: allow-untyped-calls
-"""One paho client, driven from the caller's thread."""
+"""One connection, driven from the caller's thread."""
 
 import contextlib
 import math
@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from typing import Any, Final, cast
 
-from paho.mqtt.client import Client, ConnectFlags, DisconnectFlags, MQTTMessage
+from paho.mqtt.client import Client, ConnectFlags, DisconnectFlags
 from paho.mqtt.enums import CallbackAPIVersion, MQTTProtocolVersion
 from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
@@ -19,7 +19,8 @@ from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url
 from ackwire_mqtt.backlog import Backlog
 from ackwire_mqtt.message import Delivery
 from ackwire_mqtt.options import NEVER, MqttOptions
-from ackwire_mqtt.properties import KEPT
+from ackwire_mqtt.version3 import Version3
+from ackwire_mqtt.version5 import Version5
 from ackwire_mqtt.wire import Wire
 
 _UNUSED_FILTER: Final = "ackwire/never-subscribed/round-trip"
@@ -37,7 +38,7 @@ _TLS_CUT_OFF: Final = (ssl.SSLEOFError, ssl.SSLSyscallError, ssl.SSLZeroReturnEr
 
 
 class Undecodable(ConnectionLost):
-    """paho has hung up on a packet."""
+    """The broker sent a packet that breaks the protocol."""
 
 
 class Connection:
@@ -50,19 +51,15 @@ class Connection:
         self.deliver: Callable[[list[Delivery], int], object] = self.backlog.add
         """Gets each read's messages, and their size."""
         self.resumed = False
-        self.in_stored_messages = lasting
-        """Whether what is being read would come again on the next connection."""
         self.answering = True
-        """If not, what paho answers by itself is withheld, so the broker keeps QoS 2 messages."""
+        """If not, the answers to QoS 2 messages are withheld, so the broker keeps them."""
         self.limits = Properties(PacketTypes.CONNACK)
         """What a version 5 broker says that it supports."""
-        self._options = options
         self._rival = session if lasting else None
         self._name = "{}:{}".format(*address)
         self._ended: BrokerError | None = None
         self._accepted = False
         self._round_trips: set[int | None] = set()
-        self._arrived: list[Delivery] = []
         self._arrived_bytes = 0
 
         tls = (options.tls or Tls()).context() if url.scheme == "mqtts" else None
@@ -79,9 +76,12 @@ class Connection:
         client.username_pw_set(url.username or (url.password and ""), url.password)
         client.connect_timeout = options.timeout
         client.on_connect, client.on_disconnect = self._on_connect, self._on_disconnect
-        client.on_message = self._on_message
         client.on_unsubscribe = lambda _, __, packet_id, *___: self._round_trips.discard(packet_id)
-        client.max_inflight_messages = 0  # The producer keeps its own window.
+        self.traffic = (
+            Version5(client, self.wire)
+            if options.version == 5
+            else Version3(client, self.wire, options.qos)
+        )
         version_5: dict[str, Any] = {}
         if options.version == 5:
             asked = Properties(PacketTypes.CONNECT)
@@ -103,28 +103,21 @@ class Connection:
             raise
 
     def read(self) -> bool:
-        """Let paho take in what has arrived, without waiting. False if nothing had."""
+        """Take in what has arrived, without waiting. False if nothing had."""
         if self._ended:
             raise self._ended
         size = self._fill()
-        client, wire, written = self.client, self.wire, len(self.wire.unsent)
-        # With manual acks paho never answers a PUBREL from an earlier connection, which then keeps
-        # its place in the window for good. So at QoS 2 they are on only for a QoS 1 message.
-        manual = self._options.qos < 2
+        traffic, written = self.traffic, len(self.wire.unsent)
         try:
-            while wire.unread and not self._ended:
-                client.manual_ack_set(manual)
-                if client.loop_read():
-                    self._ended = self._ended or self._undecodable()
-        except UnicodeDecodeError:
-            self._ended = self._undecodable()
-        client.manual_ack_set(True)  # Or `ack` would send nothing.
+            traffic.take_in()
+        except ValueError as error:
+            self._ended = self._ended or self._undecodable(error)
         if not self.answering:
-            del wire.unsent[written:]
+            del self.wire.unsent[written:]
         self._arrived_bytes += size
-        if self._arrived:
-            self.deliver(self._arrived, self._arrived_bytes)
-            self._arrived, self._arrived_bytes = [], 0
+        if traffic.arrived:
+            self.deliver(traffic.arrived, self._arrived_bytes)
+            traffic.arrived, self._arrived_bytes = [], 0
         if self._ended:
             raise self._ended
         return size > 0
@@ -174,6 +167,7 @@ class Connection:
             with contextlib.suppress(BrokerError):
                 while time.monotonic() < min(end, self.wire.heard_at + _GOODBYE_SECONDS):
                     self._wait(_GOODBYE_SECONDS)
+                    self.wire.position = len(self.wire.received)
                     self._fill()
         self._selector.close()
         self.wire.hang_up()
@@ -194,13 +188,6 @@ class Connection:
             self._ended = self._explain(error)
             raise self._ended from error
 
-    def _on_message(self, client: Client, _: Any, got: MQTTMessage) -> None:
-        client.manual_ack_set(got.qos == 1)
-        found = vars(got.properties) if got.properties else {}
-        kept = {} if KEPT.isdisjoint(found) else {k: v for k, v in found.items() if k in KEPT}
-        body = bytes(got.payload)
-        self._arrived.append((got.topic, body, got.qos, got.mid, got.retain, got.dup, kept))
-
     def _on_connect(
         self, _: Client, __: Any, flags: ConnectFlags, code: ReasonCode, limits: Properties | None
     ) -> None:
@@ -219,18 +206,10 @@ class Connection:
         elif flags.is_disconnect_packet_from_server:
             self._ended = ConnectionLost(f"{self._name} closed the connection: {code}")
 
-    def _undecodable(self) -> BrokerError:
+    def _undecodable(self, error: ValueError) -> BrokerError:
         if not self._accepted:
             return ConnectionLost(f"the answer from {self._name} is not MQTT")
-        problem = f"paho cannot decode a packet from {self._name}"
-        if self._rival and self._options.version == 5:
-            problem += ", as happens when a header has U+FEFF"
-            if self.in_stored_messages:
-                return BrokerRefused(
-                    f"{problem}. The broker keeps that message; to get past it, run once with "
-                    "options.version = 3, which delivers without headers"
-                )
-        return Undecodable(problem)
+        return Undecodable(f"cannot decode a packet from {self._name}: {error}")
 
     def _explain(self, error: Exception) -> BrokerError:
         if self._accepted:

@@ -67,13 +67,7 @@ class MqttConsumer(Consumer):
         return []
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
-        client = self._connection.client
-        # With this callback set, paho queues packets in place of writing each at once.
-        client.on_socket_register_write = lambda *_: None
-        for message in messages:
-            client.ack(message.raw[3], 1)
-        client.on_socket_register_write = None
-        client.loop_write()
+        self._connection.traffic.ack([message.raw[3] for message in messages])
         self._unacked -= len(messages)
         if self._recording and self._is_past_the_retained(messages[-1]):
             self._record()
@@ -149,7 +143,7 @@ class MqttConsumer(Consumer):
         messages: list[Message] = []
         acked, loose, screen = self._acked, self._loose, self._subscriptions.screen
         for delivery in deliveries:
-            _, body, qos, _, _, dup, _ = delivery
+            _, body, qos, _, _, dup, _, _ = delivery
             self._unacked += qos == 1
             message = MqttMessage(body, delivery, acked if qos == 1 else loose, dup)
             messages.append(message)

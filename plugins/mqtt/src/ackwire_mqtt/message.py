@@ -1,15 +1,14 @@
-"""A delivery, from paho's message to the handler's."""
+"""A delivery, from the wire to the handler's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ackwire.broker import Message
-from ackwire_mqtt.properties import as_headers
 
-Delivery = tuple[str, bytes, int, int, bool, bool, dict[str, Any]]
-"""Topic, body, QoS, packet id, the retain and dup flags, and properties.
+Delivery = tuple[str, bytes, int, int, bool, bool, Sequence[tuple[str, Any]], Sequence[int]]
+"""Topic, body, QoS, packet id, the retain and dup flags, headers, and subscription ids.
 
-paho's own object takes several kilobytes, and cannot be written to a file.
+The libraries' own objects cannot be written to a file.
 """
 
 
@@ -23,8 +22,8 @@ class MqttMessage(Message):
 
     @property
     def meta(self) -> Mapping[str, Any]:
-        _, _, qos, packet_id, retain, _, _ = self.raw
+        _, _, qos, packet_id, retain, *_ = self.raw
         return {"qos": qos, "retain": retain, "packet_id": packet_id or None}
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
-        return as_headers(self.raw[6])
+        return self.raw[6]

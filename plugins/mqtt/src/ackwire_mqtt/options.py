@@ -14,8 +14,7 @@ class MqttOptions(NetworkOptions):
     version: Literal[5, 3] = 5
     """The protocol: 5, or 3 for 3.1.1."""
     qos: Literal[0, 1, 2] = 1
-    """To subscribe and publish at. At 2, subscribing needs `ack = "on_receipt"`, and publishing
-    needs `version = 3`."""
+    """To subscribe and publish at. At 2, subscribing needs `ack = "on_receipt"`."""
     client_id: str | None = Field(None, min_length=1)
     """Names the session; by default the `group`. Each replica needs its own."""
     share: bool | str = False
@@ -44,6 +43,6 @@ class MqttOptions(NetworkOptions):
 
     @property
     def in_flight(self) -> int:
-        # At QoS 2 all that is in flight is in paho's memory, and is lost with the connection.
+        # At QoS 2 all that is in flight is in our memory, and is lost with the connection.
         asked = 1 if self.qos == 2 else MOST_IN_FLIGHT
         return self.window or (asked if self.version == 5 else 20)

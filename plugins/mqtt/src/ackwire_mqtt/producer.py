@@ -1,4 +1,3 @@
-# mypy: allow-untyped-calls
 """Publishing, on a connection without a lasting session."""
 
 import logging
@@ -6,20 +5,19 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import Any, Final
 
-from paho.mqtt.client import Client
-from paho.mqtt.properties import Properties
-from paho.mqtt.reasoncodes import ReasonCode
-
 from ackwire.broker import KEY_HEADER, TRACE_HEADERS, Outgoing, Producer, PublishError
 from ackwire_mqtt.connection import Connection, Undecodable
 from ackwire_mqtt.options import MqttOptions
-from ackwire_mqtt.properties import from_headers
+from ackwire_mqtt.properties import from_headers, size_of
 from ackwire_mqtt.topics import check_topic
+from ackwire_mqtt.traffic import Reason
+from ackwire_mqtt.version5 import FIRST_REFUSAL
 
 log = logging.getLogger("ackwire.mqtt")
 
 _LARGEST_PACKET: Final = 2**28 - 1
 _MOST_OVERHEAD: Final = 10
+_NO_MATCHING_SUBSCRIBERS: Final = 0x10
 _MOST_UNSENT_BYTES: Final = 2**18
 _MOST_UNCONFIRMED: Final = 1000
 _MOST_UNCONFIRMED_AT_QOS_2: Final = 20
@@ -44,10 +42,6 @@ class MqttProducer(Producer):
         self._unsupported = None
         if options.qos > getattr(limits, "MaximumQoS", 2):
             self._unsupported = f"the broker does not take QoS {options.qos}; lower options.qos"
-        elif options.qos == 2 and options.version == 5:
-            self._unsupported = (
-                "at QoS 2 paho reports a refused message as delivered; set options.qos = 1"
-            )
         elif options.retain and not getattr(limits, "RetainAvailable", True):
             self._unsupported = "the broker does not retain messages"
 
@@ -61,10 +55,10 @@ class MqttProducer(Producer):
             except ValueError as error:
                 refused[position] = PublishError(str(error))
                 continue
-            client = self._connection.client
-            sent = client.publish(message.destination, message.body, qos, retain, properties)
+            traffic = self._connection.traffic
+            packet_id = traffic.publish(message.destination, message.body, qos, retain, properties)
             if qos:
-                unconfirmed[sent.mid] = position
+                unconfirmed[packet_id] = position
             if qos and options.version == 5 and len(message.body) > self._largest_taken:
                 self._await_verdict_on_size(position, len(message.body))
             elif not self._has_room():
@@ -83,11 +77,10 @@ class MqttProducer(Producer):
 
     def _connect(self) -> None:
         self._connection = self._dial()
-        if self._options.qos:
-            self._connection.client.on_publish = self._on_answer
+        self._connection.traffic.on_answer = self._on_answer
 
     def _await_verdict_on_size(self, position: int, size: int) -> None:
-        """Mosquitto refuses a body over its unannounced limit with a code that paho hangs up on.
+        """Mosquitto refuses a body over its unannounced limit with a code that MQTT forbids.
 
         So nothing follows the largest body yet until that is answered.
         """
@@ -108,16 +101,16 @@ class MqttProducer(Producer):
         unsent = len(self._connection.wire.unsent)
         return len(self._unconfirmed) < self._window and unsent < _MOST_UNSENT_BYTES
 
-    def _checked_properties(self, message: Outgoing) -> Properties | None:
+    def _checked_properties(self, message: Outgoing) -> dict[str, Any]:
         """Raise `ValueError` where the broker would answer by hanging up."""
         if self._unsupported:
             raise ValueError(self._unsupported)
         _check_destination(message.destination)
         size = _MOST_OVERHEAD + len(message.destination.encode()) + len(message.body)
-        headers, properties = message.headers_with_key(), None
+        headers, properties = message.headers_with_key(), {}
         if headers and self._options.version == 5:
             properties = from_headers(headers)
-            size += len(properties.pack())
+            size += size_of(properties)
         elif headers and (names := {name for name, _ in headers} - TRACE_HEADERS):
             self._leave_out(names, copy=message.origin is not None)
         if size > self._largest:
@@ -135,11 +128,13 @@ class MqttProducer(Producer):
         self._warned = True
         log.warning("%s: only bodies are forwarded; %s", problem, remedy)
 
-    def _on_answer(self, _: Client, __: Any, packet_id: int, code: ReasonCode, ___: Any) -> None:
-        position = self._unconfirmed.pop(packet_id)
-        if code.is_failure:
-            self._refuse(position, str(code).lower())
-        elif self._replaying and code == "No matching subscribers":
+    def _on_answer(self, packet_id: int, reason: Reason | None) -> None:
+        position = self._unconfirmed.pop(packet_id, None)
+        if position is None or reason is None:
+            return
+        if reason.value >= FIRST_REFUSAL:
+            self._refuse(position, reason.name.lower().replace("_", " "))
+        elif self._replaying and reason.value == _NO_MATCHING_SUBSCRIBERS:
             # A dead letter is deleted once it is replayed, so someone must have got it.
             self._refuse(position, "no session subscribes to its topic")
 

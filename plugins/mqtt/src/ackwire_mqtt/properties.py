@@ -1,44 +1,52 @@
-# mypy: allow-untyped-calls
 """A version 5 message's properties, as headers and back."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from operator import attrgetter
 from typing import Any, Final
 
-from paho.mqtt.packettypes import PacketTypes
-from paho.mqtt.properties import Properties
+from mqtt5 import PublishPacket
 
 from ackwire.broker import to_bytes
 from ackwire_mqtt.topics import LONGEST, check_string, check_topic
 
 _STANDARD: Final = {
-    "payload-format-indicator": "PayloadFormatIndicator",
-    "message-expiry-interval": "MessageExpiryInterval",
-    "content-type": "ContentType",
-    "response-topic": "ResponseTopic",
-    "correlation-data": "CorrelationData",
+    "payload-format-indicator": "payload_format_indicator",
+    "message-expiry-interval": "message_expiry_interval",
+    "content-type": "content_type",
+    "response-topic": "response_topic",
+    "correlation-data": "correlation_data",
 }
+_ABSENT: Final = (0, None, None, None, None)
 _LARGEST: Final = {"payload-format-indicator": 1, "message-expiry-interval": 2**32 - 1}
-KEPT: Final = frozenset({*_STANDARD.values(), "UserProperty", "SubscriptionIdentifier"})
+_BARE_PACKET_BYTES: Final = len(PublishPacket("t", b"").write())
+_standard_values: Final = attrgetter(*_STANDARD.values())
 
 
-def as_headers(properties: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    standard = [(name, properties[key]) for name, key in _STANDARD.items() if key in properties]
-    return [*standard, *properties.get("UserProperty", ())]
+def as_headers(packet: PublishPacket) -> list[tuple[str, Any]]:
+    values = _standard_values(packet)
+    if values == _ABSENT:
+        return packet.user_properties
+    found = zip(_STANDARD, values, _ABSENT, strict=True)
+    standard = [(name, value) for name, value, absent in found if value != absent]
+    return standard + packet.user_properties
 
 
-def from_headers(headers: Iterable[tuple[str, Any]]) -> Properties:
-    """Raise `ValueError` for a header that MQTT cannot carry."""
-    properties, users = Properties(PacketTypes.PUBLISH), []
+def from_headers(headers: Iterable[tuple[str, Any]]) -> dict[str, Any]:
+    """Arguments for `PublishPacket`. Raise `ValueError` for a header that MQTT cannot carry."""
+    users: list[tuple[str, object]] = []
+    properties: dict[str, Any] = {"user_properties": users}
     for name, given in headers:
         what = f"the header {name!r}"
         value = _value(name, b"" if given is None else to_bytes(given), what)
         if name in _STANDARD:
-            setattr(properties, _STANDARD[name], value)
+            properties[_STANDARD[name]] = value
         else:
             users.append((_text(name, f"the name of {what}"), value))
-    if users:
-        properties.UserProperty = users
     return properties
+
+
+def size_of(properties: dict[str, Any]) -> int:
+    return len(PublishPacket("t", b"", **properties).write()) - _BARE_PACKET_BYTES
 
 
 def _value(name: str, value: bytes, what: str) -> str | bytes | int:

@@ -3,12 +3,13 @@
 
 MQTT cannot list a session's filters, so an old one shows itself by what it delivers: a topic that
 no source matches, or a second copy. Sources that overlap get subscription ids on version 5, to tell
-their copies from repeats. Others do without, since paho is slow to decode a property.
+their copies from repeats. Others do without.
 """
 
 import contextlib
 import time
 import zlib
+from collections.abc import Sequence
 from functools import lru_cache
 from itertools import islice
 from typing import Any, Final
@@ -69,10 +70,9 @@ class Subscriptions:
 
     def screen(self, message: MqttMessage) -> None:
         """Dismiss it if it is not for the handler."""
-        topic, body, _, _, retain, _, properties = message.raw
-        ids = properties.get("SubscriptionIdentifier", ())
+        topic, body, _, _, retain, _, headers, ids = message.raw
         if ids and self._ids.issuperset(ids):
-            if self._is_copy((topic, body, properties | {"SubscriptionIdentifier": None}), ids):
+            if self._is_copy((topic, body, headers), ids):
                 self._link.dismiss(message)
         elif retain and self._options.version == 3 and self._is_repeat(message):
             self._link.dismiss(message)
@@ -98,7 +98,7 @@ class Subscriptions:
             _, packet_id = connection.client.subscribe(name, options=how, properties=properties)
             self.unanswered[packet_id] = [name]
 
-    def _is_copy(self, content: object, ids: list[int]) -> bool:
+    def _is_copy(self, content: object, ids: Sequence[int]) -> bool:
         """Whether it is the message before it again, by way of another filter."""
         if content == self._latest and self._latest_ids.isdisjoint(ids):
             self._latest_ids.update(ids)
@@ -131,7 +131,6 @@ class Subscriptions:
     def _on_answer(
         self, _: Client, __: Any, packet_id: int, codes: list[ReasonCode], ___: Any
     ) -> None:
-        self._connection.in_stored_messages = False
         for name, code in zip(self.unanswered.pop(packet_id, ()), codes, strict=False):
             if code.is_failure:
                 reason = code if self._options.version == 5 else "3.1.1 gives no reason"

@@ -1,9 +1,8 @@
-"""The socket that paho talks to, buffered both ways. It knows nothing of MQTT.
+"""The socket, buffered both ways. It knows nothing of MQTT.
 
 Left alone, paho makes three system calls to read a message and another to acknowledge it.
 """
 
-import io
 import socket
 import ssl
 import time
@@ -23,13 +22,16 @@ class Wire:
 
     def __init__(self, tls: ssl.SSLContext | None) -> None:
         self.unsent = bytearray()
-        self.unread = 0
+        self.received = bytearray()
+        self.position = 0
+        """Where the unread part of `received` starts."""
+        self.starved = False
+        """Set when paho has asked for more than has arrived."""
         self.heard_at = self.wrote_at = time.monotonic()
         self.broken: OSError | None = None
         """Why writing failed. What the broker sent before that can still be read."""
         self._tls = tls
-        self._received = io.BytesIO()
-        self._wanted = 0
+        self._read_size = _LEAST_READ
         self._blocked = False
 
     # What paho calls.
@@ -46,11 +48,11 @@ class Wire:
     def do_handshake(self) -> None:
         """Done in `wrap_socket`."""
 
-    def recv(self, size: int) -> bytes:
-        if data := self._received.read(size):
-            self.unread -= len(data)
+    def recv(self, size: int) -> bytearray:
+        if data := self.received[self.position : self.position + size]:
+            self.position += len(data)
             return data
-        self._wanted = min(size, _MOST_READ)
+        self.starved, self._read_size = True, size
         raise BlockingIOError
 
     def send(self, data: bytes) -> int:
@@ -81,15 +83,20 @@ class Wire:
             self.unsent.clear()
 
     def fill(self) -> int:
-        """Read once, without waiting, in place of what is unread. Return the size."""
+        """Read once, without waiting. Return the size."""
+        del self.received[: self.position]
+        self.position = 0
+        # The reads grow with an unfinished packet.
+        wanted = max(_LEAST_READ, self._read_size, 4 * len(self.received))
         try:
-            data = self._socket.recv(max(_LEAST_READ, self._wanted))
+            data = self._socket.recv(min(wanted, _MOST_READ))
         except _WOULD_BLOCK:
             if self.broken:
                 raise self.broken from None
             return 0
         if not data:
             raise ConnectionResetError("the broker closed the connection")
-        self._received, self.unread, self._wanted = io.BytesIO(data), len(data), 0
+        self.received += data
+        self._read_size = _LEAST_READ
         self.heard_at = time.monotonic()
         return len(data)
