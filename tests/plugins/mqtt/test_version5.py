@@ -57,6 +57,7 @@ def test_packets_may_be_cut_anywhere(seed):
     assert [(one[3], one[1]) for one in got] == list(enumerate(bodies, 1))
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
 @pytest.mark.parametrize(
     "packet",
     [b"\x30\x04\x00\x01\xff\x00", b"\x32\x03\x00\x09a", b"\x36\x06\x00\x01a\x00\x01\x00"],

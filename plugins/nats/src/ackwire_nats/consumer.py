@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from nats import errors
+from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from ackwire.broker import (
@@ -24,12 +25,20 @@ from ackwire.broker import (
     Subscription,
 )
 from ackwire_nats.connection import Connection, api_result
-from ackwire_nats.message import NatsMessage
+from ackwire_nats.message import NatsMessage, metadata_of
 from ackwire_nats.topology import SECOND, bind
 
 # The server disconnects a client for which it has queued 64 MB.
 _PULL_BYTES = 8 * 2**20
 _LONGEST_PULL_SECONDS = 5.0
+_MANY_ACKS = 50
+
+
+class _Taken(Msg):
+    """nats-py goes no further with a message that is false."""
+
+    def __bool__(self) -> bool:
+        return False
 
 
 class NatsConsumer(Consumer):
@@ -42,6 +51,7 @@ class NatsConsumer(Consumer):
         self._outbox: list[tuple[bytes, Sequence[Message]]] = []
         self._last_delay_ends = 0.0
         self._stopped = False
+        self._taken = _Taken(self._client)
         self._info = connection.run(bind(connection, subscription))
         self._config: dict[str, Any] = self._info["config"]
         self._path = f"{self._info['stream_name']}.{self._info['name']}"
@@ -63,25 +73,39 @@ class NatsConsumer(Consumer):
         """The server said something of its own."""
 
     async def _start(self) -> None:
+        self._client.msg_class = self._sort  # type: ignore[assignment]
         self._subscription = await self._client.subscribe(
-            *self._address(), cb=self._on_delivery, pending_msgs_limit=0, pending_bytes_limit=0
+            *self._address(), cb=self._on_other, pending_msgs_limit=0, pending_bytes_limit=0
         )
         await self._connection.flush(self._connection.options.timeout)
         self._connection.check_permissions()
         self._watcher = asyncio.create_task(self._watch())
 
-    async def _on_delivery(self, delivery: Msg) -> None:
+    def _sort(
+        self,
+        subject: str,
+        reply: str,
+        data: bytes,
+        headers: dict[str, str] | None,
+        _client: Client,
+        _sid: int,
+    ) -> Msg:
+        """The client's `msg_class`. Taking deliveries here spares each its object and its queue."""
         # The reply subject tells what this is. A header named Status may be a publisher's own.
-        if delivery.reply.startswith(self._first_delivery):
+        if reply.startswith(self._first_delivery):
             redelivered = False
-        elif delivery.reply.startswith("$JS.ACK."):
-            redelivered = delivery.metadata.num_delivered > 1
+        elif reply.startswith("$JS.ACK."):
+            redelivered = metadata_of(reply).num_delivered > 1
         else:
-            self._on_status(delivery, delivery.headers or {})
-            return
+            return Msg(_client, subject, reply, data, headers, _sid=_sid)
         if not self._arrived:
             self._connection.wake()
-        self._arrived.append(NatsMessage(delivery.data, delivery, self._stream, redelivered))
+        raw = reply, subject, headers
+        self._arrived.append(NatsMessage(data, raw, self._stream, redelivered))
+        return self._taken
+
+    async def _on_other(self, other: Msg) -> None:
+        self._on_status(other, other.headers or {})
 
     async def _watch(self) -> None:
         """Notice a consumer that was deleted or replaced. The server does not always say so."""
@@ -110,9 +134,12 @@ class NatsConsumer(Consumer):
 
     async def _turn(self, room: int, timeout: float) -> None:
         connection = self._connection
-        await self._send()
+        connection.check()
         if not self._stopped:
             await self._ask(room)
+        if sum(len(messages) for _, messages in self._outbox) > _MANY_ACKS:
+            await asyncio.sleep(0)  # The request leaves, and is served while we encode these.
+        await self._send()
         if not self._arrived and timeout > 0 and not connection.denials:
             doorbell = self._link.doorbell.fileno()
             connection.loop.add_reader(doorbell, connection.wake)
@@ -143,7 +170,7 @@ class NatsConsumer(Consumer):
         publish = self._client.publish
         for word, messages in outbox:
             for message in messages:
-                await publish(message.raw.reply, word)
+                await publish(message.raw[0], word)
 
     def confirm(self, messages: Sequence[Message], timeout: float) -> None:
         self._connection.run(self._confirm(messages, timeout))
@@ -153,7 +180,7 @@ class NatsConsumer(Consumer):
         try:
             if messages:
                 # A repeated ack is harmless, and the consumer works through its acks in order.
-                await self._connection.request(messages[-1].raw.reply, b"+ACK", timeout)
+                await self._connection.request(messages[-1].raw[0], b"+ACK", timeout)
             else:
                 await self._connection.flush(timeout)
         except errors.NoRespondersError as error:

@@ -3,27 +3,35 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from nats.aio.msg import Msg
+
 from ackwire.broker import Message
+
+_NO_CLIENT: Any = None
+
+
+def metadata_of(reply: str) -> Msg.Metadata:
+    return Msg(_NO_CLIENT, reply=reply).metadata
 
 
 class NatsMessage(Message):
-    """`raw` is nats-py's `Msg`."""
+    """`raw` is the reply subject, the subject and the headers."""
 
     __slots__ = ()
+    raw: tuple[str, str, dict[str, str] | None]
 
     @property
     def source(self) -> str:
-        subject: str = self.raw.subject
-        return subject
+        return self.raw[1]
 
     @property
     def id(self) -> str:
-        metadata = self.raw.metadata
+        metadata = metadata_of(self.raw[0])
         return f"{metadata.stream}:{metadata.sequence.stream}"
 
     @property
     def meta(self) -> Mapping[str, Any]:
-        metadata = self.raw.metadata
+        metadata = metadata_of(self.raw[0])
         return {
             "stream": metadata.stream,
             "consumer": metadata.consumer,
@@ -35,4 +43,4 @@ class NatsMessage(Message):
         }
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
-        return self.raw.headers.items() if self.raw.headers else ()
+        return headers.items() if (headers := self.raw[2]) else ()

@@ -34,6 +34,8 @@ _UNUSED_NAME_MS = 3_600_000
 _CLAIM_EVERY_SECONDS = 1.0
 _REPLY_SECONDS = 0.002
 _MOST_IN_A_READ = 1000
+# Redis builds a whole reply before it sends any, and the handler would wait for all of it.
+_MOST_BYTES_IN_A_READ = 2**20
 _CLOCK_SLACK_SECONDS = 0.005
 
 
@@ -173,7 +175,8 @@ class StreamConsumer(Consumer):
 
     def _start_read(self, room: int, now: float) -> None:
         keys, heartbeat = list(self._streams), self._options.heartbeat
-        fitting = min(room, _MOST_IN_A_READ, self._link.room_bytes // self._entry_bytes)
+        budget = min(self._link.room_bytes, _MOST_BYTES_IN_A_READ)
+        fitting = min(room, _MOST_IN_A_READ, budget // self._entry_bytes)
         count = max(1, fitting // len(keys))
         group = ("GROUP", self._group, self._member)
         limits = ("COUNT", count, "BLOCK", round(heartbeat * 1000) + 1)
