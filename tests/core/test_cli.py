@@ -139,3 +139,10 @@ def test_the_schema_knows_each_plugins_options(cli):
 def test_importing_ackwire_is_light():
     code = "import ackwire, sys; print({'pydantic', 'asyncio', 'pika', 'click'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code]) == b"set()\n"
+
+
+def test_the_schema_describes_own_and_inherited_keys_by_their_docstrings(cli):
+    tables = json.loads(cli("schema").out)["$defs"]
+    keys = tables["MqttOptions"]["properties"]
+    assert keys["retain"]["description"] == "Publish with the retain flag."
+    assert keys["tls"]["description"] == "Certificates and verification."

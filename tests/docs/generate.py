@@ -53,12 +53,13 @@ def nested_model(annotation):
 
 def key_rows(model, prefix="", skip=()):
     model.model_rebuild()
+    descriptions = model.descriptions()
     for name, field in model.model_fields.items():
         key, inner = prefix + (field.alias or name), nested_model(field.annotation)
         default = "required" if field.is_required() else ""
         if isinstance(value := field.default, bool | int | float | str) and not default:
             default = f"`{json.dumps(int(value) if value == round_(value) else value)}`"
-        yield [f"`{key}`", default, field.description or ""]
+        yield [f"`{key}`", default, descriptions.get(field.alias or name, "")]
         if inner and inner not in skip:
             yield from key_rows(inner, f"{key}.", skip)
 

@@ -1,7 +1,11 @@
 """Building blocks for the configuration's tables, the core's and the plugins' alike."""
 
+import ast
+import inspect
 import os
 import ssl
+import textwrap
+from itertools import pairwise
 from pathlib import Path
 from typing import Annotated, Any, Literal, get_args, get_origin
 
@@ -10,6 +14,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    GetJsonSchemaHandler,
     SecretStr,
     ValidationInfo,
     field_validator,
@@ -45,6 +50,19 @@ Seconds = Annotated[float, Field(ge=0, le=_YEAR_SECONDS)]
 PositiveSeconds = Annotated[float, Field(gt=0, le=_YEAR_SECONDS)]
 
 
+def _field_docstrings(model: type) -> dict[str, str]:
+    try:
+        (definition,) = ast.parse(textwrap.dedent(inspect.getsource(model))).body
+    except (OSError, TypeError):
+        return {}  # It was installed without its source.
+    found = {}
+    for pair in pairwise(ast.iter_child_nodes(definition)):
+        match pair:
+            case ast.AnnAssign(ast.Name(name)), ast.Expr(ast.Constant(str(text))):
+                found[name] = inspect.cleandoc(text)
+    return found
+
+
 class Options(BaseModel):
     """A table that refuses unknown keys. Words of a `Literal` match in any letter case.
 
@@ -55,9 +73,28 @@ class Options(BaseModel):
         extra="forbid",
         frozen=True,
         hide_input_in_errors=True,
-        use_attribute_docstrings=True,
         defer_build=True,
     )
+
+    @classmethod
+    def descriptions(cls) -> dict[str, str]:
+        """By key. pydantic could read them too, but at every start, for a tenth of its time."""
+        found: dict[str, str] = {}
+        for base in reversed(cls.__mro__):
+            found |= _field_docstrings(base) if issubclass(base, Options) else {}
+        return {
+            field.alias or name: text
+            for name, field in cls.model_fields.items()
+            if (text := field.description or found.get(name))
+        }
+
+    @classmethod
+    def __get_pydantic_json_schema__(cls, schema: Any, handler: GetJsonSchemaHandler) -> Any:
+        described = handler(schema)
+        keys = handler.resolve_ref_schema(described)["properties"]
+        for key, text in cls.descriptions().items():
+            keys.get(key, {})["description"] = text
+        return described
 
     @field_validator("*", mode="before")
     @classmethod

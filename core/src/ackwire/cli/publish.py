@@ -1,6 +1,7 @@
 """`ackwire publish`."""
 
 import contextlib
+import gc
 import io
 import sys
 import tomllib
@@ -135,6 +136,7 @@ def publish(
         # It shows only on a terminal, and only once the work has lasted a moment.
         tqdm(total=total, unit="B", unit_scale=True, disable=None, delay=0.5, leave=False) as bar,
     ):
+        gc.freeze()  # Or ending would walk every import, for longer than most publishes take.
         try:
             for bodies in _bodies(files or (_STDIN,), lines):
                 count += publisher.publish_many(
