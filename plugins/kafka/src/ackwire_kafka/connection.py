@@ -45,7 +45,7 @@ _BROKE_OFF = re.compile(r"Local: (Broker transport failure|Timed out)|Disconnect
 _BAD_CERTIFICATE = re.compile(
     r"certificate verify failed|verify broker certificate|alert (\w+ )?(certificate|ca\b)"
 )
-_SLICE_SECONDS = 0.05
+_SLICE_SECONDS = 0.012
 _log = logging.getLogger("ackwire.kafka")
 
 
@@ -89,6 +89,8 @@ class Connection:
                 self._established = True
             except KafkaException:
                 client.poll(0)
+                if isinstance(client, Consumer):
+                    client.assignment()  # Wakes it to connect, or it would wait for a timer.
                 self.check()
                 if time.monotonic() > deadline:
                     raise self.outage() from None

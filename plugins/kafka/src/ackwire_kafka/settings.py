@@ -47,6 +47,8 @@ class Settings:
             "socket.keepalive.enable": True,
             "socket.timeout.ms": _ms(3 * options.heartbeat, 1000, 300_000),
             "socket.connection.setup.timeout.ms": _ms(options.timeout, 1000, 300_000),
+            # Half of this also spaces out the first connections, which every start waits for.
+            "reconnect.backoff.ms": 20,
             "reconnect.backoff.max.ms": max(1000, int(self._config.get("reconnect.backoff.ms", 0))),
             **_security(url, options.tls, self._config),
         }
