@@ -4,12 +4,14 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Coroutine
+import threading
+from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 import uvloop
 from nats import errors
 from nats.aio.client import Client
+from nats.aio.msg import Msg
 
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, tls_refused
 from ackwire_nats.options import NatsOptions
@@ -27,6 +29,16 @@ class ApiError(BrokerRefused):
         self.number: int | None = error.get("err_code")
 
 
+class _Taken(Msg):
+    """nats-py goes no further with a message that is false."""
+
+    def __bool__(self) -> bool:
+        return False
+
+
+TAKEN = _Taken(Client())
+
+
 class Connection:
     """It never reconnects: the runtime does, so that it knows which deliveries are stale."""
 
@@ -34,7 +46,9 @@ class Connection:
         self.options = options
         self.api_prefix = f"$JS.{options.domain}.API" if options.domain else "$JS.API"
         self.client = Client()
-        self.loop = uvloop.new_event_loop()
+        # On the main thread, uvloop sets up signal handling each time that it is run.
+        on_main = threading.current_thread() is threading.main_thread()
+        self.loop = asyncio.new_event_loop() if on_main else uvloop.new_event_loop()
         self.failure: BrokerError | None = None
         self.denials: dict[str, str] = {}
         """What the server said, by the subject that it denied. nats-py lowers the case of both."""
@@ -77,6 +91,13 @@ class Connection:
             # Under TLS 1.3 this may be all that a client hears of a refusal.
             hint = "if it uses TLS, it may want a client certificate"
             raise ConnectionLost(f"NATS hung up during the handshake; {hint}") from error
+
+    def intercept(self, sort: Callable[..., Msg]) -> None:
+        """Have `sort` build each message in place of `Msg`, or take it and return `TAKEN`.
+
+        That spares the message an object, a queue and a turn of the loop.
+        """
+        self.client.msg_class = sort  # type: ignore[assignment]
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
         try:

@@ -24,7 +24,7 @@ from ackwire.broker import (
     Message,
     Subscription,
 )
-from ackwire_nats.connection import Connection, api_result
+from ackwire_nats.connection import TAKEN, Connection, api_result
 from ackwire_nats.message import NatsMessage, metadata_of
 from ackwire_nats.topology import SECOND, bind
 
@@ -32,13 +32,6 @@ from ackwire_nats.topology import SECOND, bind
 _PULL_BYTES = 8 * 2**20
 _LONGEST_PULL_SECONDS = 5.0
 _MANY_ACKS = 50
-
-
-class _Taken(Msg):
-    """nats-py goes no further with a message that is false."""
-
-    def __bool__(self) -> bool:
-        return False
 
 
 class NatsConsumer(Consumer):
@@ -51,7 +44,6 @@ class NatsConsumer(Consumer):
         self._outbox: list[tuple[bytes, Sequence[Message]]] = []
         self._last_delay_ends = 0.0
         self._stopped = False
-        self._taken = _Taken(self._client)
         self._info = connection.run(bind(connection, subscription))
         self._config: dict[str, Any] = self._info["config"]
         self._path = f"{self._info['stream_name']}.{self._info['name']}"
@@ -73,7 +65,7 @@ class NatsConsumer(Consumer):
         """The server said something of its own."""
 
     async def _start(self) -> None:
-        self._client.msg_class = self._sort  # type: ignore[assignment]
+        self._connection.intercept(self._sort)
         self._subscription = await self._client.subscribe(
             *self._address(), cb=self._on_other, pending_msgs_limit=0, pending_bytes_limit=0
         )
@@ -90,7 +82,6 @@ class NatsConsumer(Consumer):
         _client: Client,
         _sid: int,
     ) -> Msg:
-        """The client's `msg_class`. Taking deliveries here spares each its object and its queue."""
         # The reply subject tells what this is. A header named Status may be a publisher's own.
         if reply.startswith(self._first_delivery):
             redelivered = False
@@ -102,7 +93,7 @@ class NatsConsumer(Consumer):
             self._connection.wake()
         raw = reply, subject, headers
         self._arrived.append(NatsMessage(data, raw, self._stream, redelivered))
-        return self._taken
+        return TAKEN
 
     async def _on_other(self, other: Msg) -> None:
         self._on_status(other, other.headers or {})

@@ -4,11 +4,13 @@ import asyncio
 import json
 import time
 from collections.abc import Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
 
 from nats.aio.msg import Msg
 
 from ackwire.broker import Outgoing, Producer, PublishError
-from ackwire_nats.connection import Connection
+from ackwire_nats.connection import TAKEN, Connection
 from ackwire_nats.headers import for_the_wire
 from ackwire_nats.names import subject_fault
 from ackwire_nats.topology import ensure_storage, find_stream
@@ -16,12 +18,14 @@ from ackwire_nats.topology import ensure_storage, find_stream
 # A stream drops what overflows its intake queue, which holds 10,000 messages or 128 MB.
 _MOST_UNCONFIRMED = 2000
 _MOST_UNCONFIRMED_BYTES = 16 * 2**20
+_destination_fault = lru_cache(256)(partial(subject_fault, wildcards=False))
 
 
 class NatsProducer(Producer):
     def __init__(self, connection: Connection) -> None:
         self._connection, self._client = connection, connection.client
         self._inbox = self._client.new_inbox()
+        connection.intercept(self._sort)
         self._subscribed = False
         self._calls = 0
         self._stored: set[str] = set()
@@ -45,7 +49,7 @@ class NatsProducer(Producer):
         connection, client = self._connection, self._client
         connection.check()
         if not self._subscribed:
-            await client.subscribe(f"{self._inbox}.>", cb=self._on_reply)
+            await client.subscribe(f"{self._inbox}.>")
             await connection.flush(connection.options.timeout)
             connection.check_permissions()
             self._subscribed = True
@@ -74,7 +78,7 @@ class NatsProducer(Producer):
 
     async def _check_destinations(self) -> dict[str, str | None]:
         subjects = {message.destination for message in self._messages}
-        faults = {subject: subject_fault(subject, wildcards=False) for subject in subjects}
+        faults = {subject: _destination_fault(subject) for subject in subjects}
         if self._connection.options.create_stream:
             for subject in subjects - self._stored:
                 if not faults[subject]:
@@ -109,17 +113,20 @@ class NatsProducer(Producer):
         subject = self._messages[position].destination
         self._refused[position] = PublishError(f"cannot publish to {subject}: {reason}")
 
-    async def _on_reply(self, reply: Msg) -> None:
-        if reply.subject not in self._unconfirmed:
-            return
-        if reply.data.startswith(b'{"stream":'):
-            del self._unconfirmed[reply.subject]
-        elif reply.data.startswith(b'{"error":'):
-            self._refuse(reply.subject, json.loads(reply.data)["error"].get("description"))
-        elif reply.headers and reply.headers.get("Status") == "503":
-            self._refuse(reply.subject, "no stream stores that subject")
+    def _sort(self, subject: str, data: bytes, headers: dict[str, str] | None, **rest: Any) -> Msg:
+        if not subject.startswith(self._inbox):
+            return Msg(subject=subject, data=data, headers=headers, **rest)
+        if subject not in self._unconfirmed:
+            return TAKEN
+        if data.startswith(b'{"stream":'):
+            del self._unconfirmed[subject]
+        elif data.startswith(b'{"error":'):
+            self._refuse(subject, json.loads(data)["error"].get("description"))
+        elif headers and headers.get("Status") == "503":
+            self._refuse(subject, "no stream stores that subject")
         if not self._unconfirmed:
             self._connection.wake()
+        return TAKEN
 
     def create(self, destination: str) -> None:
         try:
