@@ -78,4 +78,4 @@ def test_heart_beats_that_pile_up_cost_no_message():
             server.sendall(b"\n\nMESSAGE\nack:1\n\n\n\nbody\0")
             wait_until(lambda: session.messages, "the message")
     with closing(session):
-        assert [frame.body for frame in session.messages] == [b"\n\nbody"]
+        assert [body for body, _ in session.messages] == [b"\n\nbody"]

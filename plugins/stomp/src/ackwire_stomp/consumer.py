@@ -153,7 +153,8 @@ class StompConsumer(Consumer):
                 wanted = max(wanted, 2 * self._prefetch)
             more = min(wanted - self._prefetch, _MOST_PREFETCH)
             self._prefetch += more
-            self._subscribe(f"{self._id}+{self._prefetch}", more)
+            # A short id, because each delivery and each ack repeats it.
+            self._subscribe(f"+{self._prefetch}", more)
 
     def _take(self) -> list[Message]:
         waiting, stream = self._session.messages, self._stream
@@ -162,8 +163,8 @@ class StompConsumer(Consumer):
             return []
         arrived, self._again = self._again, []
         arrived += [
-            StompMessage(one.body, one.headers, stream, one.headers.get("redelivered") == "true")
-            for one in frames
+            StompMessage(body, headers, stream, headers.get("redelivered") == "true")
+            for body, headers in frames
         ]
         self._seen_any |= bool(frames)
         if self._transient:

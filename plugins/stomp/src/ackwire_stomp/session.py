@@ -68,7 +68,8 @@ class Session(ConnectionListener):  # type: ignore[misc]
     """The `on_` methods run on stomp.py's threads, and the others on the owner's."""
 
     def __init__(self, url: Url, options: StompOptions, doorbell: Doorbell | None = None) -> None:
-        self.messages: deque[Any] = deque()
+        self.messages: deque[tuple[bytes, dict[str, str]]] = deque()
+        """Bodies and headers. A frame would also keep a copy of its headers."""
         self.unreadable: deque[Any] = deque()
         """Messages that stomp.py cut in two, at a NUL in a header."""
         self.awaited: dict[str, int] = {}
@@ -162,7 +163,7 @@ class Session(ConnectionListener):  # type: ignore[misc]
             # After an ERROR, a receipt proves nothing.
             return bool(self._transport.failure)
         elif frame.body or PREAMBLE_END_RE.search(raw):
-            self.messages.append(frame)
+            self.messages.append((frame.body, frame.headers))
         else:
             self._cut = True
             self.unreadable.append(frame)

@@ -18,7 +18,7 @@ from stomp.utils import convert_frame, pack
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url, tls_refused
 from ackwire_stomp.options import StompOptions
 
-_READ_BYTES = 16 * 1024
+_READ_BYTES = 32 * 1024
 _WRITE_BYTES = 256 * 1024
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
