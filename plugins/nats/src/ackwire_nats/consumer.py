@@ -30,6 +30,9 @@ from ackwire_nats.topology import SECOND, bind
 
 # The server disconnects a client for which it has queued 64 MB.
 _PULL_BYTES = 8 * 2**20
+# The server loads all that is asked for at once, so large bodies flow better in small steps.
+_ASKED_BYTES = 2**22
+_LEAST_ASKED = 4
 _LONGEST_PULL_SECONDS = 5.0
 _MANY_ACKS = 50
 
@@ -208,6 +211,7 @@ class PullConsumer(NatsConsumer):
     """Keeps requests standing at the server for as many messages as there is room for."""
 
     _asked = 0
+    _body_bytes = 1
     _all_expired_at = 0.0
 
     def _address(self) -> tuple[str, str]:
@@ -218,7 +222,8 @@ class PullConsumer(NatsConsumer):
         # The server forgets a request without a word when its leader changes.
         if now > self._all_expired_at:
             self._asked = 0
-        wanted = room - self._asked - len(self._arrived)
+        fitting = max(_LEAST_ASKED, _ASKED_BYTES // self._body_bytes)
+        wanted = min(room - len(self._arrived), fitting) - self._asked
         if wanted < max(1, self._asked):
             return
         expires = min(round(_LONGEST_PULL_SECONDS * SECOND), config.get("max_expires") or 2**63)
@@ -237,6 +242,8 @@ class PullConsumer(NatsConsumer):
     def poll(self, room: int, timeout: float) -> list[Message]:
         arrived = super().poll(room, timeout)
         self._asked = max(0, self._asked - len(arrived))
+        if arrived:
+            self._body_bytes = len(arrived[-1].body) + 1
         return arrived
 
     def _on_status(self, status: Msg, headers: dict[str, str]) -> None:
