@@ -14,7 +14,7 @@ import time
 import weakref
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Self
@@ -23,8 +23,8 @@ from ackwire.broker import Broker, Producer
 from ackwire.discovery import open_broker
 from ackwire.errors import AckwireError, ConnectionLost, PublishError, as_broker_error
 from ackwire.message import Outgoing
+from ackwire.outcomes import Failures, Outcome, announce, is_wanted, shares
 
-Failures = Mapping[int, PublishError]
 _CHUNK_MESSAGES = 2000
 _CHUNK_BYTES = 16 * 2**20
 _KEEP_ALIVE_SECONDS = 0.5
@@ -73,28 +73,6 @@ class Publishing(ABC):
         await self.apublish_many([message])
 
 
-class _LoopFuture:
-    """What `asyncio.wrap_future` gives, without its locks and second future on every publish."""
-
-    __slots__ = ("future",)
-
-    def __init__(self) -> None:
-        self.future: asyncio.Future[Failures] = asyncio.get_running_loop().create_future()
-
-    def set_running_or_notify_cancel(self) -> bool:
-        return not self.future.cancelled()
-
-    def set_result(self, failures: Failures) -> None:
-        self._on_its_loop(self.future.set_result, failures)
-
-    def set_exception(self, error: Exception) -> None:
-        self._on_its_loop(self.future.set_exception, error)
-
-    def _on_its_loop(self, setter: Callable[[Any], object], value: object) -> None:
-        with contextlib.suppress(RuntimeError):  # The loop has been closed.
-            self.future.get_loop().call_soon_threadsafe(lambda: self.future.done() or setter(value))
-
-
 class Publisher(Publishing):
     """It connects on first use, and again when the connection is lost."""
 
@@ -115,7 +93,7 @@ class Publisher(Publishing):
         self._created: set[str] = set()
         self._producer: Producer | None = None
         self._io = threading.Lock()
-        self._waiting: deque[tuple[Sequence[Outgoing], Future[Failures] | _LoopFuture]] = deque()
+        self._waiting: deque[tuple[Sequence[Outgoing], Outcome]] = deque()
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._thread_lock = threading.Lock()
         self._has_thread = self._closed = False
@@ -130,8 +108,8 @@ class Publisher(Publishing):
     async def apublish_many(self, messages: Iterable[Outgoing]) -> int:
         count = 0
         for chunk in _chunks(messages):
-            self._enqueue(chunk, outcome := _LoopFuture())
-            count = _confirmed(count, chunk, await outcome.future)
+            self._enqueue(chunk, outcome := asyncio.get_running_loop().create_future())
+            count = _confirmed(count, chunk, await outcome)
         return count
 
     def send(self, messages: Sequence[Outgoing]) -> Failures:
@@ -151,12 +129,11 @@ class Publisher(Publishing):
         self._enqueue(messages, future)
         return future
 
-    def _enqueue(
-        self, messages: Sequence[Outgoing], future: Future[Failures] | _LoopFuture
-    ) -> None:
+    def _enqueue(self, messages: Sequence[Outgoing], future: Outcome) -> None:
         self._waiting.append((messages, future))
         self._ensure_thread()
-        self._bell.put(None)
+        if self._bell.empty():
+            self._bell.put(None)
 
     def close(self) -> None:
         self._closed = True
@@ -206,7 +183,7 @@ class Publisher(Publishing):
 
     def _send_waiting(self) -> None:
         taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        taken = [item for item in taken if item[1].set_running_or_notify_cancel()]
+        taken = [item for item in taken if is_wanted(item[1])]
         messages = [message for batch, _ in taken for message in batch]
         failures: dict[int, PublishError] = {}
         try:
@@ -215,17 +192,12 @@ class Publisher(Publishing):
                 failures |= {start + at: error for at, error in self._send(chunk).items()}
                 start += len(chunk)
         except Exception as error:
-            for _, future in taken:
-                future.set_exception(error)
+            announce((future, error) for _, future in taken)
             return
         finally:
             if self._closed:
                 self._disconnect()
-        start = 0
-        for batch, future in taken:
-            places = range(start, start + len(batch)) if failures else ()
-            future.set_result({at - start: failures[at] for at in places if at in failures})
-            start += len(batch)
+        announce(shares(taken, failures))
 
     def _send(self, messages: Sequence[Outgoing]) -> Failures:
         while True:

@@ -7,8 +7,9 @@ from functools import partial
 from ackwire.dead_letters.letters import dead_letter
 from ackwire.errors import PublishError, describe
 from ackwire.message import Message
+from ackwire.outcomes import Failures
 from ackwire.plan import Place, Plan
-from ackwire.publisher import Failures, Publisher
+from ackwire.publisher import Publisher
 from ackwire.runtime.desk import Desk
 from ackwire.runtime.hooks import RUNTIME_ACK, Hooks
 
