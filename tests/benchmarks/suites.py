@@ -114,6 +114,12 @@ def drain_goals(broker):
         yield Goal(ours, "FastStream", 1, "memory")
 
 
+def batch_contenders(broker):
+    """The plain loop shows the most that any framework could reach."""
+    batch = {"handler": "Batch"}
+    return [ACKWIRE.but(**batch), *faststream(broker, **batch), PLAIN.but(**batch)]
+
+
 def against_task_queue(peer, broker):
     """A case for each, so that a slow one does not shrink the backlog of a fast one."""
     contenders = always(ACKWIRE, ASYNC, Contender(peer, "with_task_queue", variant=peer))
@@ -140,9 +146,12 @@ def publishing(title, pipelined):
     def contenders(broker):
         ours = Contender("ackwire", "with_publisher", "Publish", pipelined=pipelined)
         peers = faststream(broker, handler="Publish", pipelined=pipelined)
-        return [ours, ours.but("ackwire async", awaited=True), *peers]
+        return [*(ours.but(label, **form) for label, form in forms.items()), *peers]
 
-    goals = always(Goal("ackwire", "FastStream", 2), Goal("ackwire async", "FastStream", 2))
+    forms = {"ackwire": {}, "ackwire async": {"awaited": True}}
+    if pipelined:
+        forms["ackwire gathered"] = {"awaited": True, "variant": "gathered"}
+    goals = always(*(Goal(label, "FastStream", 2) for label in forms))
     return Case(title, methods.race, SERVERS, contenders, goals, **BRIEF)
 
 
@@ -184,12 +193,12 @@ def wide(title, brokers=SERVERS, **details):
 SUITES = {
     "drain": [
         Case("drain", methods.race, SERVERS, drain_contenders, drain_goals),
-        duel(
+        Case(
             "batch handler",
             methods.race,
             ("kafka",),
-            Goal("ackwire", "FastStream", 1.5),
-            handler="Batch",
+            batch_contenders,
+            always(Goal("ackwire", "FastStream", 1.5), Goal("plain loop", "FastStream", None)),
         ),
     ],
     "queue": [against_task_queue(*peer) for peer in TASK_QUEUES.items()],

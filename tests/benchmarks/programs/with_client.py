@@ -67,6 +67,11 @@ def kafka():
     }
     with closing(Consumer(config)) as consumer:
         consumer.subscribe([NAME])
+        while job.handler == "Batch":
+            if messages := consumer.consume(PREFETCH, 0.01):
+                for message in messages:
+                    handle(message.value())
+                consumer.store_offsets(messages[-1])
         while True:
             if (message := consumer.poll(0.1)) is not None:
                 handle(message.value())

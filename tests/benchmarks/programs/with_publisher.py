@@ -1,12 +1,13 @@
-"""Confirmed publishing with `ackwire.Publisher`, in each of its four forms."""
+"""Confirmed publishing with `ackwire.Publisher`, in each of its forms."""
 
+import asyncio
 import sys
 
 import uvloop
 
 import ackwire
 from tests.benchmarks.programs.publishing import BODY, counts
-from tests.benchmarks.programs.work import count, job
+from tests.benchmarks.programs.work import PREFETCH, count, job
 
 [DESTINATION] = job.addresses
 
@@ -27,7 +28,11 @@ def publish(publisher):
 
 async def apublish(publisher):
     async for number in counts():
-        if job.pipelined:
+        if job.variant == "gathered":
+            for done in range(0, number, PREFETCH):
+                at_once = range(min(PREFETCH, number - done))
+                await asyncio.gather(*(publisher.apublish(DESTINATION, BODY) for _ in at_once))
+        elif job.pipelined:
             await publisher.apublish_many(outgoing(number))
         else:
             for _ in range(number):
