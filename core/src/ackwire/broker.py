@@ -14,6 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, ClassVar, Final, Generic, Literal, Protocol, TypeVar
 
+from ackwire.backlog import Backlog
 from ackwire.contract import (
     COMMON_MODES,
     STOP,
@@ -51,7 +52,7 @@ from ackwire.options import (
 )
 from ackwire.secrets import register_secret
 from ackwire.stream import Acks, Stream
-from ackwire.url import Url
+from ackwire.url import Url, authority
 
 API_VERSION: Final = 1
 
@@ -325,6 +326,7 @@ __all__ = [
     "TRACE_HEADERS",
     "Acks",
     "Action",
+    "Backlog",
     "Broker",
     "BrokerError",
     "BrokerRefused",
@@ -358,6 +360,7 @@ __all__ = [
     "Tls",
     "Url",
     "Verb",
+    "authority",
     "leased",
     "register_secret",
     "text_or_bytes",

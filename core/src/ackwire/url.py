@@ -57,11 +57,13 @@ class Url:
 
     def __str__(self) -> str:
         user = f"{self.username or ''}:***@" if self.password is not None else ""
-        hosts = ",".join(
-            (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
-            for host, port in self.hosts
-        )
+        hosts = ",".join(authority(*host) for host in self.hosts)
         return f"{self.scheme}://{user}{hosts}/{self.path}".removesuffix("/")
+
+
+def authority(host: str, port: int | None) -> str:
+    """`host:port`, with an IPv6 address in brackets."""
+    return (f"[{host}]" if ":" in host else host) + (f":{port}" if port else "")
 
 
 def credentials_span(text: str) -> tuple[int, int]:

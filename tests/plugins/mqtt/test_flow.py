@@ -150,3 +150,14 @@ def test_a_backlog_with_more_messages_than_packet_ids_arrives_once(rig, serve, p
         wait_until(lambda: len(seen.messages) >= 70_000)
     assert seen.bodies == numbers(70_000)
     assert rig.held() == 0
+
+
+def test_without_a_disk_for_the_backlog_what_was_read_is_still_handled(
+    rig, serve, monkeypatch, tmp_path
+):
+    monkeypatch.setattr("ackwire_mqtt.connection._MEMORY_BYTES", 0)
+    with serve(rig) as seen:
+        monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "missing"))
+        rig.mosquitto_pub(rig.source, "-m", "comes only once", qos=0)
+        seen.until(b"comes only once")
+        seen.until_error("cannot buffer in a temporary file")

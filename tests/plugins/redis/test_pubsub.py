@@ -1,6 +1,5 @@
 """Channels and patterns, and reading ahead of a slow handler."""
 
-import random
 import tempfile
 import threading
 from types import SimpleNamespace
@@ -11,7 +10,6 @@ import ackwire
 from ackwire import Outgoing, Publisher, PublishError
 from ackwire.testing import wait_until
 from ackwire.testing.conformance import Probe
-from ackwire_redis.backlog import Backlog
 
 pytestmark = pytest.mark.rigs("redis-pubsub")
 
@@ -122,18 +120,6 @@ def test_a_key_or_header_is_refused_and_not_dropped(rig):
         refused = publisher.send([Outgoing(rig.source, b"a", **extra) for extra in extras])
     assert sorted(refused) == [0, 1]
     assert len(rig.read(rig.source)) == 1
-
-
-def test_the_backlog_keeps_order_between_memory_and_files():
-    chance, backlog, expected = random.Random(1), Backlog(), []
-    for number in range(600):
-        if expected and chance.random() < 0.4:
-            assert backlog.take() == expected.pop(0)
-        else:
-            expected.append([[b"%d" % number, bytes(chance.randrange(200_000))]])
-            backlog.put(expected[-1])
-    assert [backlog.take() for _ in expected] == expected
-    assert (backlog.size, backlog.count) == (0, 0)
 
 
 def test_a_pattern_may_match_the_name_of_the_dead_letter_stream(rig):

@@ -6,7 +6,7 @@ from typing import Any
 
 from confluent_kafka import KafkaException, Producer
 
-from ackwire.broker import ConfigError, Tls, Url
+from ackwire.broker import ConfigError, Tls, Url, authority
 from ackwire_kafka.options import KafkaOptions
 
 LARGEST_MESSAGE_BYTES = 100_000_000
@@ -37,10 +37,7 @@ class Settings:
             for key, value in options.config.items()
         }
         _check_properties(self._config)
-        self.brokers = ",".join(
-            f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-            for host, port in url.addresses()
-        )
+        self.brokers = ",".join(authority(*address) for address in url.addresses())
         self._common = {
             "bootstrap.servers": self.brokers,
             "client.id": "ackwire",

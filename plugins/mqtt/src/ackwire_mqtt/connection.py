@@ -15,8 +15,7 @@ from paho.mqtt.packettypes import PacketTypes
 from paho.mqtt.properties import Properties
 from paho.mqtt.reasoncodes import ReasonCode
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url
-from ackwire_mqtt.backlog import Backlog
+from ackwire.broker import Backlog, BrokerError, BrokerRefused, ConnectionLost, Tls, Url
 from ackwire_mqtt.message import Delivery
 from ackwire_mqtt.options import NEVER, MqttOptions
 from ackwire_mqtt.version3 import Version3
@@ -24,6 +23,7 @@ from ackwire_mqtt.version5 import Version5
 from ackwire_mqtt.wire import Wire
 
 _UNUSED_FILTER: Final = "ackwire/never-subscribed/round-trip"
+_MEMORY_BYTES: Final = 4 * 2**20
 _GOODBYE_SECONDS: Final = 0.5
 _LONGEST_GOODBYE_SECONDS: Final = 3.0
 _PASSING_REFUSALS: Final = (
@@ -47,8 +47,9 @@ class Connection:
     def __init__(
         self, url: Url, address: tuple[str, int], options: MqttOptions, session: str, lasting: bool
     ) -> None:
-        self.backlog = Backlog()
-        self.deliver: Callable[[list[Delivery], int], object] = self.backlog.add
+        self.backlog: Backlog[Delivery] = Backlog(_MEMORY_BYTES)
+        """An answer comes behind all that the broker sent before, so waiting means reading on."""
+        self.deliver: Callable[[list[Delivery], int], object] = self.backlog.put
         """Gets each read's messages, and their size."""
         self.resumed = False
         self.answering = True
@@ -116,7 +117,10 @@ class Connection:
             del self.wire.unsent[written:]
         self._arrived_bytes += size
         if traffic.arrived:
-            self.deliver(traffic.arrived, self._arrived_bytes)
+            try:
+                self.deliver(traffic.arrived, self._arrived_bytes)
+            except OSError as error:
+                self._ended = ConnectionLost(f"cannot buffer in a temporary file: {error}")
             traffic.arrived, self._arrived_bytes = [], 0
         if self._ended:
             raise self._ended

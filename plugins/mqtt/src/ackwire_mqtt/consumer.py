@@ -17,6 +17,7 @@ from ackwire_mqtt.options import MOST_IN_FLIGHT, MqttOptions
 from ackwire_mqtt.session import Session
 from ackwire_mqtt.subscriptions import Subscriptions
 
+_READ_AHEAD_BYTES: Final = 256 * 2**10
 _BLOCKED_WRITE_SECONDS: Final = 0.005
 _STOP_SECONDS: Final = 2.0
 _QUIET_SECONDS: Final = 0.5
@@ -125,7 +126,7 @@ class MqttConsumer(Consumer):
 
     def _has_enough(self) -> bool:
         """Reading a QoS 2 message takes it from the broker, so those are not read ahead."""
-        return bool(self._backlog) if self._options.qos == 2 else self._backlog.full
+        return self._backlog.size >= (1 if self._options.qos == 2 else _READ_AHEAD_BYTES)
 
     def _sift(self, deliveries: list[Delivery]) -> list[Delivery]:
         """Keep those that cannot come again, and leave those at QoS 1 unacknowledged."""

@@ -13,7 +13,7 @@ from nats import errors
 from nats.aio.client import Client
 from nats.aio.msg import Msg
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, tls_refused
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, authority, tls_refused
 from ackwire_nats.options import NatsOptions
 
 T = TypeVar("T")
@@ -62,10 +62,9 @@ class Connection:
 
     async def _connect(self, url: Url, name: str) -> None:
         options = self.options
-        hosts = [(f"[{host}]" if ":" in host else host, port) for host, port in url.addresses()]
         try:
             await self.client.connect(
-                [f"nats://{host}:{port}" for host, port in hosts],
+                [f"nats://{authority(*address)}" for address in url.addresses()],
                 name=name,
                 error_cb=self._on_error,
                 disconnected_cb=self._on_disconnect,

@@ -7,7 +7,7 @@ from urllib.parse import urlsplit
 
 from pydantic import AfterValidator, Field, HttpUrl, field_validator
 
-from ackwire.broker import Options, PositiveSeconds, Secret
+from ackwire.broker import Options, PositiveSeconds, Secret, authority
 
 DEFAULT_PORT = 9464
 _TOKEN = re.compile(r"[!-~]{16,1024}")
@@ -72,7 +72,7 @@ class Ops(Options):
         """How a client on this machine reaches it."""
         host, port = self.address
         host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-        return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+        return f"http://{authority(host, port)}"
 
 
 class Tracing(Options):

@@ -11,6 +11,7 @@ from typing import Any
 
 from ackwire.broker import (
     Acks,
+    Backlog,
     BrokerError,
     ConnectionLost,
     Consumer,
@@ -19,13 +20,15 @@ from ackwire.broker import (
     Message,
     Subscription,
 )
-from ackwire_redis.backlog import Backlog
 from ackwire_redis.connection import Connection
 
 _WILDCARD = re.compile(r"[*?\[]")
 _DELIVERIES = (b"message", b"pmessage")
 _CHUNK_BYTES = 2**18
 _MOST_IN_A_CHUNK = 1024
+_MEMORY_BYTES = 2**19
+# Counted on top of each message, so that the limit also bounds a flood of tiny ones.
+_OVERHEAD_BYTES = 96
 _CHUNKS_PER_POLL = 8
 _BACKLOG_WAIT_SECONDS = 0.005
 _SOCKET_WAIT_SECONDS = 0.25
@@ -55,7 +58,7 @@ class ChannelConsumer(Consumer):
     def __init__(self, connection: Connection, subscription: Subscription, link: Link) -> None:
         self._connection, self._options, self._link = connection, connection.options, link
         self._stream = link.open_stream(Acks.NONE)
-        self._backlog = Backlog()
+        self._backlog: Backlog[Any] = Backlog(_MEMORY_BYTES)
         self._next: list[Any] = []
         """The replies that come before the backlog."""
         self._chunk_length = 1
@@ -168,8 +171,9 @@ class ChannelConsumer(Consumer):
         if not self._next and not self._backlog:
             self._next = kept
             return
+        size = sum([len(reply[-1]) + len(reply[-2]) + _OVERHEAD_BYTES for reply in kept])
         try:
-            self._backlog.put(kept)
+            self._backlog.put(kept, size)
         except OSError as error:
             self._limit = self._backlog.size
             self._link.report(BrokerError(f"cannot buffer in a temporary file: {error}"))
