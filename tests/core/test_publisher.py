@@ -54,3 +54,17 @@ def test_a_forked_child_makes_its_own_connection(memory):
         child.start()
         child.join(30)
     assert child.exitcode == 0
+
+
+def test_several_loops_share_a_publisher_and_a_cancelled_call_costs_no_other(memory):
+    async def main(publisher, first):
+        calls = [asyncio.ensure_future(publisher.apublish("q", first + n)) for n in range(200)]
+        await asyncio.sleep(0)
+        for call in calls[::2]:
+            call.cancel()
+        return await asyncio.gather(*calls[1::2])
+
+    with Publisher(memory.url) as publisher, ThreadPoolExecutor(3) as pool:
+        results = list(pool.map(lambda first: asyncio.run(main(publisher, first)), (0, 200, 400)))
+    assert results == [[None] * 100] * 3
+    assert sorted(n for n in map(int, memory.held()) if n % 2) == list(range(1, 600, 2))

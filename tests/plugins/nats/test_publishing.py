@@ -91,3 +91,19 @@ def test_a_silent_server_is_a_lost_connection(rig):
         rig.proxy.silence()
         with pytest.raises(ackwire.ConnectionLost):
             publisher.publish(rig.source, b"b")
+
+
+@pytest.mark.parametrize("answer", [b'{"error":"not JetStream"}', b'{"error":', b"hello"])
+def test_another_listeners_answer_does_not_hide_the_streams(rig, answer):
+    async def beside_a_listener(client):
+        async def on_request(request):
+            await client.publish(request.reply, answer)
+
+        await client.subscribe(rig.source, cb=on_request)
+        await client.request("$JS.API.INFO", timeout=30)
+        async with Publisher(rig.url) as publisher:
+            for _ in range(20):
+                await publisher.apublish(rig.source, b"a")
+
+    rig.call(beside_a_listener)
+    assert len(rig.read(rig.source)) == 20

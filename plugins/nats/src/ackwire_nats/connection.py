@@ -14,6 +14,7 @@ from nats.aio.client import Client
 from nats.aio.msg import Msg
 
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url, authority, tls_refused
+from ackwire_nats.message import NO_CLIENT
 from ackwire_nats.options import NatsOptions
 
 T = TypeVar("T")
@@ -36,7 +37,7 @@ class _Taken(Msg):
         return False
 
 
-TAKEN = _Taken(Client())
+TAKEN = _Taken(NO_CLIENT)
 
 
 class Connection:
@@ -94,7 +95,8 @@ class Connection:
     def intercept(self, sort: Callable[..., Msg]) -> None:
         """Have `sort` build each message in place of `Msg`, or take it and return `TAKEN`.
 
-        That spares the message an object, a queue and a turn of the loop.
+        That spares the message an object, a queue and a turn of the loop. It must not raise:
+        the client would stop reading.
         """
         self.client.msg_class = sort  # type: ignore[assignment]
 

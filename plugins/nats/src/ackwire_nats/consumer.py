@@ -89,7 +89,10 @@ class NatsConsumer(Consumer):
         if reply.startswith(self._first_delivery):
             redelivered = False
         elif reply.startswith("$JS.ACK."):
-            redelivered = metadata_of(reply).num_delivered > 1
+            try:
+                redelivered = metadata_of(reply).num_delivered > 1
+            except (errors.Error, ValueError, OverflowError, OSError):
+                return TAKEN  # Somebody's publish, not JetStream's.
         else:
             return Msg(_client, subject, reply, data, headers, _sid=_sid)
         if not self._arrived:

@@ -7,11 +7,11 @@ from nats.aio.msg import Msg
 
 from ackwire.broker import Message
 
-_NO_CLIENT: Any = None
+NO_CLIENT: Any = None
 
 
 def metadata_of(reply: str) -> Msg.Metadata:
-    return Msg(_NO_CLIENT, reply=reply).metadata
+    return Msg(NO_CLIENT, reply=reply).metadata
 
 
 class NatsMessage(Message):

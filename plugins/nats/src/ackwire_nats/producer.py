@@ -49,7 +49,7 @@ class NatsProducer(Producer):
         connection, client = self._connection, self._client
         connection.check()
         if not self._subscribed:
-            await client.subscribe(f"{self._inbox}.>")
+            await client.subscribe(f"{self._inbox}.>", cb=self._on_other_reply)
             await connection.flush(connection.options.timeout)
             connection.check_permissions()
             self._subscribed = True
@@ -113,20 +113,22 @@ class NatsProducer(Producer):
         subject = self._messages[position].destination
         self._refused[position] = PublishError(f"cannot publish to {subject}: {reason}")
 
-    def _sort(self, subject: str, data: bytes, headers: dict[str, str] | None, **rest: Any) -> Msg:
-        if not subject.startswith(self._inbox):
-            return Msg(subject=subject, data=data, headers=headers, **rest)
-        if subject not in self._unconfirmed:
+    def _sort(self, subject: str, data: bytes, **rest: Any) -> Msg:
+        if data.startswith(b'{"stream":') and self._unconfirmed.pop(subject, None) is not None:
+            if not self._unconfirmed:
+                self._connection.wake()
             return TAKEN
-        if data.startswith(b'{"stream":'):
-            del self._unconfirmed[subject]
-        elif data.startswith(b'{"error":'):
-            self._refuse(subject, json.loads(data)["error"].get("description"))
-        elif headers and headers.get("Status") == "503":
-            self._refuse(subject, "no stream stores that subject")
+        return Msg(subject=subject, data=data, **rest)
+
+    async def _on_other_reply(self, reply: Msg) -> None:
+        if reply.subject not in self._unconfirmed:
+            return
+        if reply.data.startswith(b'{"error":'):
+            self._refuse(reply.subject, json.loads(reply.data)["error"].get("description"))
+        elif reply.headers and reply.headers.get("Status") == "503":
+            self._refuse(reply.subject, "no stream stores that subject")
         if not self._unconfirmed:
             self._connection.wake()
-        return TAKEN
 
     def create(self, destination: str) -> None:
         try:
