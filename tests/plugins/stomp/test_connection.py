@@ -1,6 +1,8 @@
 """TLS, addresses and virtual hosts."""
 
+import random
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -10,6 +12,7 @@ import ackwire
 from ackwire.broker import Url
 from ackwire.testing import wait_until
 from ackwire.testing.conformance import Probe
+from ackwire_stomp.message import finder
 from ackwire_stomp.options import StompOptions
 from ackwire_stomp.session import Session
 from tests.rigs.proxy import Proxy
@@ -79,3 +82,32 @@ def test_heart_beats_that_pile_up_cost_no_message():
             wait_until(lambda: session.messages, "the message")
     with closing(session):
         assert [body for body, _ in session.messages] == [b"\n\nbody"]
+
+
+@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("line_end", [b"\n", b"\r\n"])
+def test_frames_may_be_cut_anywhere_and_their_bodies_may_look_like_frames(seed, line_end):
+    dice = random.Random(seed)
+    parts = [b"MESSAGE", b"\n", b"\n\n", b"\0", b"ack:0", b"x"]
+    bodies = [b"".join(dice.choices(parts, k=dice.randrange(6))) for _ in range(60)]
+    stream = b""
+    for number, body in enumerate(bodies):
+        lines = [b"MESSAGE", rb"ack:id\c%d" % number, b"ack:0", b"content-length:%d" % len(body)]
+        stream += line_end.join([*lines, b"", body]) + b"\0" + b"\n" * dice.randrange(3)
+    with socket.create_server((HOST, 0)) as listener, ThreadPoolExecutor() as pool:
+        url = Url.parse(f"stomp://{HOST}:{listener.getsockname()[1]}")
+        connecting = pool.submit(Session, url, StompOptions())
+        with listener.accept()[0] as server:
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            server.sendall(b"CONNECTED\nversion:1.2\n\n\0")
+            session = connecting.result(30)
+            while stream:
+                cut = dice.choice([1, 3, 7, 8, 40, 200])
+                server.sendall(stream[:cut])
+                stream = stream[cut:]
+                time.sleep(0.0005)  # Only makes it likely that the pieces are read one by one.
+            wait_until(lambda: len(session.messages) >= len(bodies), "the messages")
+    with closing(session):
+        assert [body for body, _ in session.messages] == bodies
+        ids = [finder("ack")(head)[0] for _, head in session.messages]
+        assert ids == [rb"id\c%d" % number for number in range(len(bodies))]

@@ -4,7 +4,7 @@ On the wire every subscription is `client-individual`. A cumulative ack there wo
 messages that are still running, and `auto` has no prefetch limit.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from ackwire.broker import (
@@ -20,7 +20,7 @@ from ackwire.broker import (
     Url,
 )
 from ackwire_stomp.destinations import is_transient, on_the_wire, queue_name, undeclared
-from ackwire_stomp.message import Origin, StompMessage
+from ackwire_stomp.message import Origin, StompMessage, finder
 from ackwire_stomp.options import StompOptions
 from ackwire_stomp.session import ErrorFrame, Session
 
@@ -28,6 +28,12 @@ _PREFETCH_HEADERS = ("prefetch-count", "activemq.prefetchSize")
 # A limit can never be lowered, so it stays small until the runtime has seen some sizes.
 _FIRST_PREFETCH = 8
 _MOST_PREFETCH = 32766
+# The headers by which an answer names its message, and where the message has their values.
+_REFERENCES = {
+    "1.1": [("message-id", finder("message-id")), ("subscription", finder("subscription"))],
+    "1.2": [("id", finder("ack"))],
+}
+_find_redelivered = finder("redelivered")
 
 
 class StompConsumer(Consumer):
@@ -38,7 +44,7 @@ class StompConsumer(Consumer):
         self._headers = dict(options.subscribe_headers)
         self._id = self._headers.pop("id", subscription.group)
         """A durable subscription is found again by this."""
-        self._by_ack_id = options.version == "1.2"
+        self._references = _REFERENCES[options.version]
         self._browsing = subscription.browsing
         self._taking = True
         self._again: list[Message] = []
@@ -96,7 +102,7 @@ class StompConsumer(Consumer):
         try:
             if room and self._owed:
                 owed, self._owed = self._owed, []
-                self._answer(session.protocol.ack, owed)
+                self._answer("ACK", owed)
             session.flush()
         except ConnectionLost:
             # These will not come again. The next poll raises.
@@ -111,17 +117,17 @@ class StompConsumer(Consumer):
         return self._take()
 
     def ack(self, messages: Sequence[Message], contiguous: bool) -> None:
-        self._answer(self._session.protocol.ack, messages)
+        self._answer("ACK", messages)
 
     def apply(self, action: Action, messages: Sequence[Message]) -> None:
         if action.effect is Effect.DISCARD:
-            self._answer(self._session.protocol.nack, messages, requeue="false")
+            self._answer("NACK", messages, requeue="false")
         elif action.effect is Effect.RELEASE and not self._taking:
             # They return when we disconnect. Refused, they would only come straight back to us,
             # and after UNSUBSCRIBE the running calls could not be acknowledged.
             pass
         elif self._session.rabbitmq:
-            self._answer(self._session.protocol.nack, messages, requeue="true")
+            self._answer("NACK", messages, requeue="true")
         elif self._taking:
             # What NACK does is up to the server, and ActiveMQ takes it for "never again".
             self._again += [StompMessage(old.body, old.raw, self._stream, True) for old in messages]
@@ -163,20 +169,18 @@ class StompConsumer(Consumer):
             return []
         arrived, self._again = self._again, []
         arrived += [
-            StompMessage(body, headers, stream, headers.get("redelivered") == "true")
-            for body, headers in frames
+            StompMessage(body, head, stream, _find_redelivered(head)[:1] == [b"true"])
+            for body, head in frames
         ]
         self._seen_any |= bool(frames)
         if self._transient:
             self._owed += arrived
         return arrived
 
-    def _answer(
-        self, answer: Callable[..., None], messages: Sequence[Message], **extra: str
-    ) -> None:
+    def _answer(self, command: str, messages: Sequence[Message], **extra: str) -> None:
         for message in messages:
-            if self._by_ack_id:
-                answer(message.raw["ack"], **extra)
-            else:
-                answer(message.raw["message-id"], message.raw["subscription"], **extra)
+            headers = extra.copy()
+            for name, find in self._references:
+                headers[name] = find(message.raw)[0].decode()
+            self._session.send_escaped(command, headers)
         self._session.flush()

@@ -1,9 +1,11 @@
 """A delivery's fields, and the headers of a message to publish."""
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import quote, unquote, unquote_to_bytes
+
+from stomp.utils import parse_frame
 
 from ackwire.broker import Message, Outgoing, PublishError, text_or_bytes, to_bytes
 
@@ -24,6 +26,11 @@ PLAIN_NAME = re.compile(r"[^\0\r\n:\\\ud800-\udfff]+")
 PLAIN_VALUE = re.compile(r"[^\0\r\ud800-\udfff]*")
 
 
+def finder(name: str) -> Callable[[bytes], list[bytes]]:
+    """Finds that header's values in a frame's head, still escaped. The first one counts."""
+    return re.compile(rb"\n%b:([^\r\n]*)" % name.encode()).findall
+
+
 class Origin(NamedTuple):
     """A stream's label."""
 
@@ -34,10 +41,18 @@ class Origin(NamedTuple):
 
 
 class StompMessage(Message):
-    """`raw` is the frame's headers."""
+    """`raw` is the frame up to its body."""
 
-    __slots__ = ()
-    raw: dict[str, str]
+    __slots__ = ("_fields",)
+    raw: bytes
+    _fields: dict[str, str]
+
+    @property
+    def fields(self) -> dict[str, str]:
+        """All of the frame's headers."""
+        if not hasattr(self, "_fields"):
+            self._fields = parse_frame(self.raw).headers
+        return self._fields
 
     @property
     def _origin(self) -> Origin:
@@ -47,21 +62,21 @@ class StompMessage(Message):
     @property
     def source(self) -> str:
         source, one_queue, _ = self._origin
-        destination = None if one_queue else self.raw.get("destination")
+        destination = None if one_queue else self.fields.get("destination")
         if destination is None:
             return source
         return destination if source.startswith("/") else destination.removeprefix("/queue/")
 
     @property
     def id(self) -> str | None:
-        return self.raw.get(self._origin.id_header)
+        return self.fields.get(self._origin.id_header)
 
     @property
     def meta(self) -> Mapping[str, Any]:
-        return {name: value for name, value in self.raw.items() if name in _RESERVED}
+        return {name: value for name, value in self.fields.items() if name in _RESERVED}
 
     def header_items(self) -> Iterable[tuple[str, Any]]:
-        for name, value in self.raw.items():
+        for name, value in self.fields.items():
             if name.startswith(_PREFIX):
                 plain = unquote(name.removeprefix(_PREFIX), errors="surrogateescape")
                 yield plain, text_or_bytes(unquote_to_bytes(value))
@@ -73,7 +88,7 @@ def headers_of(message: Outgoing) -> dict[str, str]:
     headers = {}
     if isinstance(message.origin, StompMessage):
         for name in _COPIED:
-            if (value := message.origin.raw.get(name)) and PLAIN_VALUE.fullmatch(value):
+            if (value := message.origin.fields.get(name)) and PLAIN_VALUE.fullmatch(value):
                 headers[name] = value
     for name, given in dict(message.headers_with_key()).items():
         data = b"" if given is None else to_bytes(given)

@@ -13,7 +13,7 @@ from typing import Any
 
 from stomp import ConnectionListener
 from stomp.protocol import Protocol11, Protocol12
-from stomp.utils import PREAMBLE_END_RE
+from stomp.utils import PREAMBLE_END_RE, Frame
 
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell, Url
 from ackwire_stomp.options import StompOptions
@@ -68,9 +68,9 @@ class Session(ConnectionListener):  # type: ignore[misc]
     """The `on_` methods run on stomp.py's threads, and the others on the owner's."""
 
     def __init__(self, url: Url, options: StompOptions, doorbell: Doorbell | None = None) -> None:
-        self.messages: deque[tuple[bytes, dict[str, str]]] = deque()
-        """Bodies and headers. A frame would also keep a copy of its headers."""
-        self.unreadable: deque[Any] = deque()
+        self.messages: deque[tuple[bytes, bytes]] = deque()
+        """Bodies, and heads that are not parsed yet."""
+        self.unreadable: deque[bytes] = deque()
         """Messages that stomp.py cut in two, at a NUL in a header."""
         self.awaited: dict[str, int] = {}
         """The receipts that have not come yet, each with a number of the caller's."""
@@ -104,6 +104,10 @@ class Session(ConnectionListener):  # type: ignore[misc]
         """An id for a frame's `receipt` header."""
         self.awaited[receipt := next(self._receipts)] = number
         return receipt
+
+    def send_escaped(self, command: str, headers: dict[str, str]) -> None:
+        """With header values that are already as the wire has them."""
+        self._transport.transmit(Frame(command, headers))
 
     def flush(self) -> None:
         """Write the frames made so far. Raises once the connection has failed."""
@@ -155,18 +159,18 @@ class Session(ConnectionListener):  # type: ignore[misc]
         if worth_a_poll and (doorbell := self._doorbell):
             doorbell.ring()
 
-    def _on_frame(self, frame: Any, raw: bytes) -> bool:
+    def _on_frame(self, is_message: bool, raw: bytes) -> bool:
         """True if the listeners need not hear of it."""
         if self._cut:
             self._cut = not PREAMBLE_END_RE.search(raw)
-        elif frame.cmd != "MESSAGE":
+        elif not is_message:
             # After an ERROR, a receipt proves nothing.
             return bool(self._transport.failure)
-        elif frame.body or PREAMBLE_END_RE.search(raw):
-            self.messages.append((frame.body, frame.headers))
+        elif gap := PREAMBLE_END_RE.search(raw):
+            self.messages.append((raw[gap.end() :], raw[: gap.start()]))
         else:
             self._cut = True
-            self.unreadable.append(frame)
+            self.unreadable.append(raw)
         return True
 
     def on_connected(self, frame: Any) -> None:

@@ -18,6 +18,7 @@ from stomp.utils import convert_frame, pack
 from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Tls, Url, tls_refused
 from ackwire_stomp.options import StompOptions
 
+_MESSAGE = b"MESSAGE"
 _READ_BYTES = 32 * 1024
 _WRITE_BYTES = 256 * 1024
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
@@ -28,17 +29,21 @@ class Transport(BaseTransport):  # type: ignore[misc]
         self,
         url: Url,
         options: StompOptions,
-        on_message: Callable[[Any, bytes], bool],
+        on_frame: Callable[[bool, bytes], bool],
         on_pause: Callable[[], None],
     ) -> None:
-        """`on_message` may take a frame before the listeners. `on_pause` ends a run of frames."""
-        super().__init__(auto_decode=False)
+        """`on_frame` may take a frame before the listeners, and is told if it is a message.
+
+        `on_pause` ends a run of frames.
+        """
+        super().__init__(auto_decode=False, is_eol_fc=self._needs_no_parsing)
+        self._chunk = b""
         self.vhost = url.path or "/"
         self.failure: BrokerError | None = None
         self.unframed = 0
         """Bytes read, line ends aside, that stomp.py has not made a frame of yet."""
         self._url, self._options = url, options
-        self._on_message, self._on_pause = on_message, on_pause
+        self._on_frame, self._on_pause = on_frame, on_pause
         self._gathered: list[bytes] = []
         # A TLS socket must not be read and written at the same moment.
         self._using, self._writing = threading.Lock(), threading.Lock()
@@ -102,14 +107,23 @@ class Transport(BaseTransport):  # type: ignore[misc]
             # It takes two heart-beats in a row for the end of the headers, and loses that frame.
             chunk = chunk.lstrip(b"\n") or b"\n"
         self.unframed += len(chunk) - chunk.count(b"\n")
+        self._chunk = chunk
         return chunk
 
     def process_frame(self, frame: Any, raw: bytes) -> None:
-        if frame.cmd != "heartbeat":
+        if raw != b"\n":
             self.unframed -= len(raw) - raw.count(b"\n") + 1
-            if self._on_message(frame, raw):
+            if self._on_frame(raw.startswith(_MESSAGE) or frame.cmd == "MESSAGE", raw):
                 return
         super().process_frame(frame, raw)
+
+    def _needs_no_parsing(self, data: bytes) -> bool:
+        """stomp.py asks if a chunk, or a frame that it has cut out, is a mere line end.
+
+        If so it passes that on as it is. Parsing is half of what a message costs, so messages go
+        that way too, and are parsed when their headers are wanted.
+        """
+        return data == b"\n" or (data.startswith(_MESSAGE) and data is not self._chunk)
 
     def disconnect_socket(self) -> None:
         """Only stomp.py's heart-beat thread calls it."""
