@@ -45,9 +45,10 @@ def test_memory_stays_flat():
         tracemalloc.stop()
 
 
-def test_without_a_disk_it_raises_and_keeps_the_items(monkeypatch, tmp_path):
+def test_without_a_disk_one_large_chunk_fits_and_the_next_raises_but_is_kept(monkeypatch, tmp_path):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "missing"))
-    backlog = Backlog(0)
+    backlog = Backlog(10)
+    backlog.put([bytes(100)], 100)
     with pytest.raises(FileNotFoundError):
         backlog.put([b"a"], 1)
-    assert backlog.take() == [b"a"]
+    assert [backlog.take(), backlog.take()] == [[bytes(100)], [b"a"]]

@@ -32,11 +32,13 @@ class Backlog(Generic[T]):
 
     def put(self, items: list[T], size: int) -> None:
         """It keeps them even when it raises `OSError` for a full or missing disk."""
+        # A lone chunk of any size needs no disk.
+        memory_is_full = self.size >= self._memory_bytes
         self.size += size
         self.count += len(items)
         chunk: list[T] | _Stored = items
         try:
-            if self.size > self._memory_bytes:
+            if memory_is_full:
                 chunk = self._write(marshal.dumps(items, 2))
         finally:
             self._chunks.append((chunk, size))

@@ -1,6 +1,6 @@
 """Messages on version 5, by way of the mqtt5 codec.
 
-paho takes 15 microseconds for a message and 10 more for each property. It also hangs up on U+FEFF
+paho is several times slower at it, the more so with each property. It also hangs up on U+FEFF
 in a header, which MQTT allows, and takes a refusal at QoS 2 for a success.
 """
 

@@ -181,6 +181,6 @@ class StompConsumer(Consumer):
         for message in messages:
             headers = extra.copy()
             for name, find in self._references:
-                headers[name] = find(message.raw)[0].decode()
+                headers[name] = find(message.raw)[0].decode(errors="replace")
             self._session.send_escaped(command, headers)
         self._session.flush()
