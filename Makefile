@@ -35,6 +35,8 @@ docs: .venv/tox
 	.venv/bin/pip install --quiet -e ./core -e ./plugins/queue
 	@touch $@
 
-.venv/tox: | .venv/bin/pip
+# tox does not notice that an editable package has new dependencies.
+.venv/tox: $(wildcard core/pyproject.toml plugins/*/pyproject.toml) | .venv/bin/pip
+	rm -rf .tox
 	.venv/bin/pip install --quiet tox tox-uv
 	@touch $@
