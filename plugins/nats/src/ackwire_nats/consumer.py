@@ -132,11 +132,13 @@ class NatsConsumer(Consumer):
     async def _turn(self, room: int, timeout: float) -> None:
         connection = self._connection
         connection.check()
-        if not self._stopped:
+        if not self._stopped and sum(len(messages) for _, messages in self._outbox) > _MANY_ACKS:
             await self._ask(room)
-        if sum(len(messages) for _, messages in self._outbox) > _MANY_ACKS:
             await asyncio.sleep(0)  # The request leaves, and is served while we encode these.
         await self._send()
+        # Last before the wait, or a status that came in that turn would wake nobody.
+        if not self._stopped:
+            await self._ask(room)
         if not self._arrived and timeout > 0 and not connection.denials:
             doorbell = self._link.doorbell.fileno()
             connection.loop.add_reader(doorbell, connection.wake)
