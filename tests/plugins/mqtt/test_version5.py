@@ -11,6 +11,7 @@ import pytest
 from ackwire import ConnectionLost
 from ackwire.discovery import open_broker
 from ackwire_mqtt.connection import connect
+from tests.rigs.server import HOST
 
 WELCOME = mqtt5.ConnAckPacket().write()
 
@@ -25,9 +26,9 @@ def welcomed():
         ends[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         ends[0].sendall(WELCOME)
 
-    with socket.create_server(("127.0.0.1", 0)) as listener:
+    with socket.create_server((HOST, 0)) as listener:
         (thread := threading.Thread(target=accept)).start()
-        broker = open_broker(f"mqtt://127.0.0.1:{listener.getsockname()[1]}")
+        broker = open_broker(f"mqtt://{HOST}:{listener.getsockname()[1]}")
         connection = connect(broker.url, broker.options, "reader", lasting=False)
         thread.join()
         with closing(connection), ends[0]:

@@ -4,7 +4,7 @@ import random
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from contextlib import closing, contextmanager
 
 import pytest
 
@@ -71,15 +71,22 @@ def test_the_next_host_is_tried_and_no_log_holds_the_password(rig, caplog):
     assert PASSWORD not in caplog.text
 
 
-def test_heart_beats_that_pile_up_cost_no_message():
+@contextmanager
+def scripted(welcome):
+    """A session, and the server's end of its socket."""
     with socket.create_server((HOST, 0)) as listener, ThreadPoolExecutor() as pool:
         url = Url.parse(f"stomp://{HOST}:{listener.getsockname()[1]}")
         connecting = pool.submit(Session, url, StompOptions())
         with listener.accept()[0] as server:
-            server.sendall(b"CONNECTED\nversion:1.2\n\n\0\n")
-            session = connecting.result(30)
-            server.sendall(b"\n\nMESSAGE\nack:1\n\n\n\nbody\0")
-            wait_until(lambda: session.messages, "the message")
+            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            server.sendall(welcome)
+            yield connecting.result(30), server
+
+
+def test_heart_beats_that_pile_up_cost_no_message():
+    with scripted(b"CONNECTED\nversion:1.2\n\n\0\n") as (session, server):
+        server.sendall(b"\n\nMESSAGE\nack:1\n\n\n\nbody\0")
+        wait_until(lambda: session.messages, "the message")
     with closing(session):
         assert [body for body, _ in session.messages] == [b"\n\nbody"]
 
@@ -94,19 +101,13 @@ def test_frames_may_be_cut_anywhere_and_their_bodies_may_look_like_frames(seed, 
     for number, body in enumerate(bodies):
         lines = [b"MESSAGE", rb"ack:id\c%d" % number, b"ack:0", b"content-length:%d" % len(body)]
         stream += line_end.join([*lines, b"", body]) + b"\0" + b"\n" * dice.randrange(3)
-    with socket.create_server((HOST, 0)) as listener, ThreadPoolExecutor() as pool:
-        url = Url.parse(f"stomp://{HOST}:{listener.getsockname()[1]}")
-        connecting = pool.submit(Session, url, StompOptions())
-        with listener.accept()[0] as server:
-            server.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-            server.sendall(b"CONNECTED\nversion:1.2\n\n\0")
-            session = connecting.result(30)
-            while stream:
-                cut = dice.choice([1, 3, 7, 8, 40, 200])
-                server.sendall(stream[:cut])
-                stream = stream[cut:]
-                time.sleep(0.0005)  # Only makes it likely that the pieces are read one by one.
-            wait_until(lambda: len(session.messages) >= len(bodies), "the messages")
+    with scripted(b"CONNECTED\nversion:1.2\n\n\0") as (session, server):
+        while stream:
+            cut = dice.choice([1, 3, 7, 8, 40, 200])
+            server.sendall(stream[:cut])
+            stream = stream[cut:]
+            time.sleep(0.0005)  # Only makes it likely that the pieces are read one by one.
+        wait_until(lambda: len(session.messages) >= len(bodies), "the messages")
     with closing(session):
         assert [body for body, _ in session.messages] == bodies
         ids = [finder("ack")(head)[0] for _, head in session.messages]

@@ -23,11 +23,10 @@ class Reason(Protocol):
 class Traffic(ABC):
     """It only reads and writes the wire's buffers."""
 
-    on_answer: Callable[[int, Reason | None], None]
-    """Gets the packet id of each publish above QoS 0, and the reason if it is no plain success."""
-
     def __init__(self, client: Client, wire: Wire) -> None:
         self.arrived: list[Delivery] = []
+        self.on_answer: Callable[[int, Reason | None], None] = lambda *_: None
+        """Gets the packet id of each publish above QoS 0, and any reason but plain success."""
         self._client = client
         self._wire = wire
 

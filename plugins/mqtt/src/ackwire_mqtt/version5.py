@@ -33,20 +33,18 @@ class Version5(Traffic):
         self._unreleased: dict[int, Delivery] = {}
         self._paho_is_reading = True
         """Until its CONNACK has come, and while a packet of its own is unfinished."""
-        self.on_answer = lambda *_: None
 
     def take_in(self) -> None:
         wire = self._wire
         while wire.position < len(wire.received):
             if self._paho_is_reading or wire.received[wire.position] not in _FIRST_BYTES:
-                wire.starved = False
                 self._let_paho_read()
-                self._paho_is_reading = wire.starved
+                self._paho_is_reading = wire.missing > 0
                 continue
             try:
                 self._read_a_run()
             except IndexError:
-                return  # The rest of the packet is on its way.
+                return  # The end of what has arrived, maybe in the middle of a packet.
             except BaseException as error:
                 # mqtt5 panics on text that is not UTF-8, with a class that cannot be imported.
                 if type(error).__name__ == "PanicException":

@@ -25,13 +25,12 @@ class Wire:
         self.received = bytearray()
         self.position = 0
         """Where the unread part of `received` starts."""
-        self.starved = False
-        """Set when paho has asked for more than has arrived."""
+        self.missing = 0
+        """What paho has asked for in vain since the last read."""
         self.heard_at = self.wrote_at = time.monotonic()
         self.broken: OSError | None = None
         """Why writing failed. What the broker sent before that can still be read."""
         self._tls = tls
-        self._read_size = _LEAST_READ
         self._blocked = False
 
     # What paho calls.
@@ -52,7 +51,7 @@ class Wire:
         if data := self.received[self.position : self.position + size]:
             self.position += len(data)
             return data
-        self.starved, self._read_size = True, size
+        self.missing = size
         raise BlockingIOError
 
     def send(self, data: bytes) -> int:
@@ -87,7 +86,7 @@ class Wire:
         del self.received[: self.position]
         self.position = 0
         # The reads grow with an unfinished packet.
-        wanted = max(_LEAST_READ, self._read_size, 4 * len(self.received))
+        wanted = max(_LEAST_READ, self.missing, 4 * len(self.received))
         try:
             data = self._socket.recv(min(wanted, _MOST_READ))
         except _WOULD_BLOCK:
@@ -97,6 +96,6 @@ class Wire:
         if not data:
             raise ConnectionResetError("the broker closed the connection")
         self.received += data
-        self._read_size = _LEAST_READ
+        self.missing = 0
         self.heard_at = time.monotonic()
         return len(data)
