@@ -117,7 +117,7 @@ class RabbitConsumer(Consumer):
         if not answered:
             raise BrokerError(f"RabbitMQ did not confirm the acks within {timeout:g} s")
         if self._release_at is not None and self._last_tag and not messages:
-            self._feed.run_dry(self._released)
+            self._feed.wind_up(self._released)
 
     def stop(self) -> list[Message]:
         self._release_at = monotonic() + _RELEASE_AFTER_SECONDS

@@ -10,6 +10,7 @@ RabbitMQ fixes the limit when a consumer starts, so changing it means replacing 
   new one has been given a message beside it.
 """
 
+import contextlib
 from collections.abc import Callable, Sequence
 from time import monotonic
 from typing import Any
@@ -17,7 +18,7 @@ from typing import Any
 from pika.channel import Channel
 
 from ackwire_rabbitmq.options import RabbitOptions
-from ackwire_rabbitmq.session import Session
+from ackwire_rabbitmq.session import ChannelClosed, Session
 
 _TRIAL_SECONDS = 0.25
 _DRYING_SECONDS = 2.0
@@ -66,15 +67,25 @@ class Feed:
         self.cancel()
         self._tag, self.prefetch = new, prefetch
 
-    def run_dry(self, unsettled: Sequence[Any]) -> None:
-        """Before closing, let all arrive that the last acks made room for. `unsettled` grows."""
+    def wind_up(self, unsettled: Sequence[Any]) -> None:
+        """Before closing, let all arrive that the last acks made room for. `unsettled` grows.
+
+        A channel holds answers back while a quorum queue is behind, and drops them if it closes.
+        Starting or cancelling a consumer waits for the queue, so that comes last.
+        """
+        if self._tag is None:
+            # An auto-delete queue has gone by now, and another's exclusive consumer may be there.
+            with contextlib.suppress(ChannelClosed):
+                self._consume(1)
+            return
 
         def full() -> bool:
             return sum(deliver.consumer_tag == self._tag for deliver in unsettled) >= self.prefetch
 
         deadline = monotonic() + _DRYING_SECONDS
-        while self._tag and not full() and monotonic() < deadline and self.look().message_count:
+        while not full() and monotonic() < deadline and self.look().message_count:
             self._session.within(_REST_SECONDS, full)
+        self.cancel()
 
     def look(self) -> Any:
         """The queue's `message_count` and `consumer_count`."""

@@ -50,11 +50,11 @@ class StompConsumer(Consumer):
         self._again: list[Message] = []
         self._owed: list[Message] = []
         """Of a transient subscription: taken, and acknowledged once there is room for more."""
-        self._seen_any = False
+        self._seen_any = self._answered = False
         source = subscription.sources[0]
         self._transient = is_transient(source, self._headers)
         self._session = session = Session(url, options, link.doorbell)
-        one_queue = session.rabbitmq and queue_name(source) is not None
+        self._one_queue = one_queue = session.rabbitmq and queue_name(source) is not None
         self._grows = one_queue and not (self._headers.keys() & {"prefetch-count", "exclusive"})
         self._prefetch = min(link.window, _FIRST_PREFETCH if self._grows else _MOST_PREFETCH)
         if subscription.browsing and not self._grows:
@@ -135,6 +135,9 @@ class StompConsumer(Consumer):
     def confirm(self, messages: Sequence[Message], timeout: float) -> None:
         # The server works in order, and an empty transaction changes nothing.
         session = self._session
+        closing = not (self._taking or messages)
+        if closing and self._answered and session.rabbitmq and not self._transient:
+            self._catch_up()
         session.protocol.begin("confirm")
         session.protocol.abort("confirm", receipt=session.receipt())
         session.await_receipts(timeout)
@@ -162,6 +165,18 @@ class StompConsumer(Consumer):
             # A short id, because each delivery and each ack repeats it.
             self._subscribe(f"+{self._prefetch}", more)
 
+    def _catch_up(self) -> None:
+        """RabbitMQ holds answers back while a quorum queue is behind, and drops them at the end.
+
+        Subscribing and unsubscribing wait for the queue. The latter sends what is on its way to
+        the back, but another subscription to a topic would get a queue of its own.
+        """
+        if self._one_queue:
+            self._headers.pop("prefetch-count", None)
+            self._subscribe("+last", 1)
+        else:
+            self._session.protocol.unsubscribe(str(self._id))
+
     def _take(self) -> list[Message]:
         waiting, stream = self._session.messages, self._stream
         frames = [waiting.popleft() for _ in range(len(waiting))]
@@ -178,6 +193,7 @@ class StompConsumer(Consumer):
         return arrived
 
     def _answer(self, command: str, messages: Sequence[Message], **extra: str) -> None:
+        self._answered = True
         for message in messages:
             headers = extra.copy()
             for name, find in self._references:
