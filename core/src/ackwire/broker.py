@@ -9,10 +9,10 @@ fails the subscriber.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, ClassVar, Final, Generic, Literal, Protocol, TypeVar
+from typing import Any, ClassVar, Final, Generic, Literal, NamedTuple, Protocol, TypeVar
 
 from ackwire.backlog import Backlog
 from ackwire.contract import (
@@ -199,6 +199,17 @@ class Consumer(ABC):
         """
 
 
+class Begun(NamedTuple):
+    """A publish that is on its way. Until it has ended, the producer gets no other call."""
+
+    finish: Callable[[], Mapping[int, PublishError]]
+    """The rest of `send`. It may wait, and is called on a thread."""
+    descriptor: int | None = None
+    """A non-blocking one that becomes readable when the broker answers."""
+    confirmed: Callable[[], bool] = lambda: False
+    """Asked once after that, and must not wait. True ends the publish without `finish`."""
+
+
 class Producer(ABC):
     """A connection for publishing. One thread calls it at a time, but not always the same one."""
 
@@ -209,6 +220,14 @@ class Producer(ABC):
         Return the refused ones by position. One bad message must not cost the others. After
         `ConnectionLost` they may all be sent again, on a new producer.
         """
+
+    def begin(self, message: Outgoing) -> Begun | None:
+        """Start to send one small message from an event loop, which spares it a thread switch.
+
+        Must not wait. Return None, with nothing sent, to leave the message to `send`. After an
+        error here or in `confirmed`, the message is sent again on a new producer.
+        """
+        return None
 
     def create(self, destination: str) -> None:  # noqa: B027
         """Make sure that this dead-letter destination exists and stores what is sent to it."""
@@ -327,6 +346,7 @@ __all__ = [
     "Acks",
     "Action",
     "Backlog",
+    "Begun",
     "Broker",
     "BrokerError",
     "BrokerRefused",

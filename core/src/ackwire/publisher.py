@@ -1,8 +1,9 @@
 """Publishing with confirmation, from any thread or event loop.
 
 Whatever is waiting goes out together, so callers at the same time share one round trip. A plain
-caller does the sending itself; a background thread sends for event loops and keeps the connection
-alive.
+caller does the sending itself. An event loop may begin a lone message and look for its answer;
+all that could make it wait is left to a background thread, which also keeps the connection alive.
+That thread finishes what a loop has begun whenever it wakes, so a stuck loop holds nobody up.
 """
 
 import asyncio
@@ -19,11 +20,12 @@ from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Self
 
-from ackwire.broker import Broker, Producer
+from ackwire.broker import Broker
 from ackwire.discovery import open_broker
-from ackwire.errors import AckwireError, ConnectionLost, PublishError, as_broker_error
+from ackwire.errors import AckwireError, PublishError
 from ackwire.message import Outgoing
 from ackwire.outcomes import Failures, Outcome, announce, is_wanted, shares
+from ackwire.outlet import Outlet
 
 _CHUNK_MESSAGES = 2000
 _CHUNK_BYTES = 16 * 2**20
@@ -90,10 +92,10 @@ class Publisher(Publishing):
         _publishers.add(self)
 
     def _start_afresh(self) -> None:
-        self._created: set[str] = set()
-        self._producer: Producer | None = None
+        self._outlet = Outlet(self._broker, self._creates)
         self._io = threading.Lock()
         self._waiting: deque[tuple[Sequence[Outgoing], Outcome]] = deque()
+        """A message that has been begun is the first."""
         self._bell: SimpleQueue[None] = SimpleQueue()
         self._thread_lock = threading.Lock()
         self._has_thread = self._closed = False
@@ -108,29 +110,64 @@ class Publisher(Publishing):
     async def apublish_many(self, messages: Iterable[Outgoing]) -> int:
         count = 0
         for chunk in _chunks(messages):
-            self._enqueue(chunk, outcome := asyncio.get_running_loop().create_future())
-            count = _confirmed(count, chunk, await outcome)
+            count = _confirmed(count, chunk, await self._asend(chunk))
         return count
 
     def send(self, messages: Sequence[Outgoing]) -> Failures:
         """Returns the refused ones by position, where `publish_many` raises."""
         # A plugin may run an event loop of its own, which cannot be done inside another.
-        if self._waiting or running_loop() or not self._io.acquire(blocking=False):
-            return self.submit(messages).result()
-        try:
-            self._ensure_thread()
-            return self._send(messages)
-        finally:
-            self._io.release()
+        if not running_loop() and self._io.acquire(blocking=False):
+            try:
+                if not self._waiting:
+                    self._ensure_thread()
+                    return self._outlet.send(messages)
+            finally:
+                self._io.release()
+        return self.submit(messages).result()
 
     def submit(self, messages: Sequence[Outgoing]) -> Future[Failures]:
         """As `send`, without waiting."""
         future: Future[Failures] = Future()
-        self._enqueue(messages, future)
+        self._waiting.append((messages, future))
+        self._ring()
         return future
 
-    def _enqueue(self, messages: Sequence[Outgoing], future: Outcome) -> None:
-        self._waiting.append((messages, future))
+    async def _asend(self, messages: Sequence[Outgoing]) -> Failures:
+        loop, descriptor = asyncio.get_running_loop(), None
+        outcome: asyncio.Future[Failures] = loop.create_future()
+        if self._waiting or len(messages) > 1 or not self._io.acquire(blocking=False):
+            self._waiting.append((messages, outcome))
+        else:
+            try:
+                self._waiting.appendleft((messages, outcome))
+                self._used_at = time.monotonic()
+                descriptor = self._outlet.begin(messages[0])
+            finally:
+                self._io.release()
+        if descriptor is None:
+            self._ring()
+            return await outcome
+        try:
+            loop.add_reader(descriptor, self._on_answer, descriptor, outcome)
+            return await outcome
+        finally:
+            loop.remove_reader(descriptor)
+            os.close(descriptor)
+
+    def _on_answer(self, descriptor: int, outcome: asyncio.Future[Failures]) -> None:
+        if self._io.acquire(blocking=False):
+            try:
+                if self._waiting and self._waiting[0][1] is outcome and self._outlet.confirmed():
+                    self._waiting.popleft()
+                    if not outcome.done():
+                        outcome.set_result({})
+                    return
+            finally:
+                self._io.release()
+        outcome.get_loop().remove_reader(descriptor)
+        self._ring()
+
+    def _ring(self) -> None:
         self._ensure_thread()
         if self._bell.empty():
             self._bell.put(None)
@@ -166,66 +203,37 @@ class Publisher(Publishing):
             with contextlib.suppress(Empty):
                 self._bell.get(timeout=_KEEP_ALIVE_SECONDS)
             with self._io:
+                if self._outlet.begun:
+                    self._send([self._waiting.popleft()])
                 if self._waiting:
-                    self._send_waiting()
-                elif self._producer and time.monotonic() - self._used_at > _KEEP_ALIVE_SECONDS / 2:
-                    try:
-                        self._producer.keep_alive()
-                    except Exception:
-                        self._disconnect()  # The next publish connects again, or says why not.
+                    taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
+                    self._send([item for item in taken if is_wanted(item[1])])
+                elif time.monotonic() - self._used_at > _KEEP_ALIVE_SECONDS / 2:
+                    self._outlet.keep_alive()
                 with self._thread_lock:
                     unused = self._closed or time.monotonic() - self._used_at > _IDLE_SECONDS
                     leaving = unused and not self._waiting
                     self._has_thread = not leaving
                 if leaving:
-                    self._disconnect()
+                    self._outlet.disconnect()
                     return
 
-    def _send_waiting(self) -> None:
-        taken = [self._waiting.popleft() for _ in range(len(self._waiting))]
-        taken = [item for item in taken if is_wanted(item[1])]
+    def _send(self, taken: Sequence[tuple[Sequence[Outgoing], Outcome]]) -> None:
         messages = [message for batch, _ in taken for message in batch]
         failures: dict[int, PublishError] = {}
         try:
             start = 0
             for chunk in _chunks(messages):
-                failures |= {start + at: error for at, error in self._send(chunk).items()}
+                refused = self._outlet.send(chunk)
+                failures |= {start + at: error for at, error in refused.items()}
                 start += len(chunk)
         except Exception as error:
             announce((future, error) for _, future in taken)
             return
         finally:
             if self._closed:
-                self._disconnect()
+                self._outlet.disconnect()
         announce(shares(taken, failures))
-
-    def _send(self, messages: Sequence[Outgoing]) -> Failures:
-        while True:
-            was_open = self._producer is not None
-            try:
-                producer = self._producer = self._producer or self._broker.producer()
-                if self._creates:
-                    for destination in {one.destination for one in messages} - self._created:
-                        producer.create(destination)
-                        self._created.add(destination)
-                if failures := producer.send(messages):
-                    self._created.clear()  # It may have been deleted since.
-                return failures
-            except BaseException as raised:
-                self._disconnect()
-                if not isinstance(raised, Exception):
-                    raise
-                error = as_broker_error(raised, self._broker.url)
-                # A connection that died while idle only shows now, so a new one gets one try.
-                if not (was_open and isinstance(error, ConnectionLost)):
-                    raise error from error.__cause__
-
-    def _disconnect(self) -> None:
-        producer, self._producer = self._producer, None
-        self._created.clear()
-        if producer is not None:
-            with contextlib.suppress(Exception):
-                producer.close()
 
 
 def running_loop() -> asyncio.AbstractEventLoop | None:
@@ -238,12 +246,12 @@ def running_loop() -> asyncio.AbstractEventLoop | None:
 def _after_fork() -> None:
     for publisher in _publishers:
         # Closing the parent's connection, or letting it be collected, would end it for both.
-        _inherited.append(publisher._producer)
+        _inherited.append(publisher._outlet)
         publisher._start_afresh()
 
 
 _publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
-_inherited: list[Producer | None] = []
+_inherited: list[Outlet] = []
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_after_fork)
 

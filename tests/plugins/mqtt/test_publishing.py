@@ -1,3 +1,5 @@
+import asyncio
+
 import pytest
 
 import ackwire
@@ -164,3 +166,23 @@ def test_dead_letters_are_kept_in_a_file_and_replayed(rig, serve):
     with serve(rig) as seen:
         seen.until(b"bad")
     assert seen.messages[0].headers.get("a") == ("b" if rig.has_headers else None)
+
+
+@only_5
+@pytest.mark.parametrize("qos", [1, 2])
+def test_an_event_loop_hears_of_refusals(rig, publisher, qos):
+    forbidden = publisher(rig, rig.forbidden()["url"], qos=qos)
+    for topic, cause in [(rig.source, "not authorized")] * 2 + [("a/#", "wildcard")]:
+        with pytest.raises(PublishError, match=cause):
+            asyncio.run(forbidden.apublish(topic, b""))
+
+
+@pytest.mark.parametrize("qos", [0, 2])
+def test_an_event_loop_publishes_at_each_qos(rig, serve, publisher, qos):
+    sender, sent = publisher(rig, qos=qos), [b"c", b"b", b"a"]
+    with serve(rig, lambda message: None) as seen:
+        wait_until(lambda: seen.status.connected)
+        for body in sent:
+            asyncio.run(sender.apublish(rig.source, body))
+        wait_until(lambda: len(seen.bodies) == 3)
+    assert seen.bodies == sent

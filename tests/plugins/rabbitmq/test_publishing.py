@@ -1,5 +1,6 @@
 """Nothing that is published goes missing in silence."""
 
+import asyncio
 import datetime
 import decimal
 
@@ -145,3 +146,32 @@ def test_properties_survive_dead_lettering_replay_and_forward(rig):
     assert (found.expiration, found.user_id, found.delivery_mode) == (None, None, 2)
     assert found.headers == HEADERS
     assert bodies(rig, copied) == [b"a"]
+
+
+def test_an_event_loop_hears_of_refusals_and_of_a_deleted_queue(rig, publisher):
+    rig.create(full := rig.destination("full"), {"x-max-length": 1, "x-overflow": "reject-publish"})
+
+    async def main():
+        for queue in (full, rig.source):
+            await publisher.apublish(queue, b"a")
+        with pytest.raises(PublishError, match="full"):
+            await publisher.apublish(full, b"b")
+        with pytest.raises(PublishError, match="cannot carry"):
+            await publisher.apublish(rig.source, b"b", headers={"x" * 300: 1})
+        rig.delete_source()
+        await publisher.apublish(rig.source, b"c")
+
+    asyncio.run(main())
+    assert (bodies(rig, full), bodies(rig, rig.source)) == ([b"a"], [b"c"])
+
+
+def test_an_event_loop_hears_of_a_deleted_exchange(rig):
+    with rig.server.channel() as channel:
+        channel.exchange_declare(rig.group, "fanout")
+        channel.queue_bind(rig.source, rig.group)
+        with ackwire.Publisher(rig.url, {"exchange": rig.group}) as publisher:
+            publisher.publish("key", b"a")
+            channel.exchange_delete(rig.group)
+            with pytest.raises(PublishError, match="no exchange"):
+                asyncio.run(publisher.apublish("key", b"b"))
+    assert bodies(rig, rig.source) == [b"a"]

@@ -1,5 +1,6 @@
 """Consumer groups: verbs, claims and trimmed entries."""
 
+import asyncio
 import threading
 import time
 
@@ -183,3 +184,13 @@ def test_the_documented_permissions_are_enough(rig):
     with Probe(rig, b"a", act=act, url=rig.url_at(rig.proxy.port, "least")) as probe:
         probe.until(rig.dead_letters, "a dead letter")
     rig.expect_held(0)
+
+
+def test_an_event_loop_hears_of_a_refusal(rig):
+    rig.redis.set(wrong := rig.destination("text"), "x")
+    with Publisher(rig.url, rig.options) as publisher:
+        publisher.publish(rig.source, b"a")
+        with pytest.raises(ackwire.PublishError, match="WRONGTYPE"):
+            asyncio.run(publisher.apublish(wrong, b"b"))
+        asyncio.run(publisher.apublish(rig.source, b"c"))
+    assert rig.held() == 2

@@ -2,7 +2,6 @@
 
 import random
 import socket
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, contextmanager
 
@@ -86,9 +85,34 @@ def scripted(welcome):
 def test_heart_beats_that_pile_up_cost_no_message():
     with scripted(b"CONNECTED\nversion:1.2\n\n\0\n") as (session, server):
         server.sendall(b"\n\nMESSAGE\nack:1\n\n\n\nbody\0")
-        wait_until(lambda: session.messages, "the message")
+        wait_until(lambda: session.read() and session.messages, "the message")
     with closing(session):
         assert [body for body, _ in session.messages] == [b"\n\nbody"]
+
+
+def test_a_frame_that_breaks_stomp_py_ends_the_connection():
+    with scripted(b"CONNECTED\nversion:1.2\n\n\0") as (session, server), closing(session):
+        server.sendall(b"RECEIPT\n\n\0")
+        wait_until(session.read, "the frame")
+        with pytest.raises(ackwire.ConnectionLost, match="not STOMP"):
+            session.flush()
+
+
+def test_a_long_write_reads_on_so_that_neither_side_is_stuck():
+    body = bytes(2**24)
+    with (
+        scripted(b"CONNECTED\nversion:1.2\n\n\0") as (session, server),
+        ThreadPoolExecutor() as pool,
+    ):
+        session.protocol.send("/queue/a", body)
+        writing = pool.submit(session.flush)
+        server.settimeout(30)
+        server.sendall(b"MESSAGE\ncontent-length:%d\n\n%b\0" % (len(body), body))
+        assert len(server.makefile("rb").read(len(body))) == len(body)
+        writing.result(30)
+        wait_until(lambda: session.messages or (session.read() and session.messages), "the message")
+    with closing(session):
+        assert session.messages[0][0] == body
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -106,8 +130,7 @@ def test_frames_may_be_cut_anywhere_and_their_bodies_may_look_like_frames(seed, 
             cut = dice.choice([1, 3, 7, 8, 40, 200])
             server.sendall(stream[:cut])
             stream = stream[cut:]
-            time.sleep(0.0005)  # Only makes it likely that the pieces are read one by one.
-        wait_until(lambda: len(session.messages) >= len(bodies), "the messages")
+            wait_until(session.read, "the piece")
     with closing(session):
         assert [body for body, _ in session.messages] == bodies
         ids = [finder("ack")(head)[0] for _, head in session.messages]

@@ -1,5 +1,7 @@
 """Bodies and headers, to and from the wire."""
 
+import asyncio
+
 import pika
 import pytest
 
@@ -101,3 +103,12 @@ def test_a_message_that_stomp_py_cannot_read_is_reported_and_kept(rig):
     assert probe.bodies == [b"next"]
     assert "NUL" in str(probe.errors[0])
     rig.expect_held(1)
+
+
+def test_an_event_loop_hears_of_a_refusal(rig):
+    with ackwire.Publisher(rig.url, rig.options) as publisher:
+        publisher.publish(rig.source, b"a")
+        with pytest.raises(ackwire.PublishError, match="255 bytes"):
+            asyncio.run(publisher.apublish(rig.source, b"b", headers={"x" * 300: ""}))
+        asyncio.run(publisher.apublish(rig.source, b"c"))
+    assert [message.body for message in rig.read(rig.source)] == [b"a", b"c"]

@@ -2,10 +2,10 @@
 
 import logging
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, Final
 
-from ackwire.broker import KEY_HEADER, TRACE_HEADERS, Outgoing, Producer, PublishError
+from ackwire.broker import KEY_HEADER, TRACE_HEADERS, Begun, Outgoing, Producer, PublishError
 from ackwire_mqtt.connection import Connection, Undecodable
 from ackwire_mqtt.options import MqttOptions
 from ackwire_mqtt.properties import from_headers, size_of
@@ -46,6 +46,24 @@ class MqttProducer(Producer):
             self._unsupported = "the broker does not retain messages"
 
     def send(self, messages: Sequence[Outgoing]) -> Mapping[int, PublishError]:
+        return self._finish(self._write(messages))
+
+    def begin(self, message: Outgoing) -> Begun | None:
+        if self._window < 2 or self._is_largest_yet(message):
+            return None
+        connection, answered = self._connection, self._write([message])
+        connection.wire.flush()
+        finish = partial(self._finish, answered)
+        if self._refused or connection.wire.unsent:
+            return Begun(finish)
+        return Begun(
+            finish,
+            connection.wire.fileno(),
+            lambda: connection.read() and answered() and not self._refused,
+        )
+
+    def _write(self, messages: Sequence[Outgoing]) -> Callable[[], bool]:
+        """Return a test for the last answer."""
         options, unconfirmed = self._options, self._unconfirmed
         qos, retain = options.qos, options.retain
         self._refused = refused = {}
@@ -59,14 +77,20 @@ class MqttProducer(Producer):
             packet_id = traffic.publish(message.destination, message.body, qos, retain, properties)
             if qos:
                 unconfirmed[packet_id] = position
-            if qos and options.version == 5 and len(message.body) > self._largest_taken:
+            if self._is_largest_yet(message):
                 self._await_verdict_on_size(position, len(message.body))
             elif not self._has_room():
                 self._connection.expect(self._has_room, options.timeout)
         # Nothing answers QoS 0, but a round trip shows that the broker has read it.
-        confirmed = (lambda: not unconfirmed) if qos else self._connection.round_trip()
-        self._connection.expect(confirmed, options.timeout)
-        return refused
+        return (lambda: not unconfirmed) if qos else self._connection.round_trip()
+
+    def _finish(self, answered: Callable[[], bool]) -> Mapping[int, PublishError]:
+        self._connection.expect(answered, self._options.timeout)
+        return self._refused
+
+    def _is_largest_yet(self, message: Outgoing) -> bool:
+        options = self._options
+        return len(message.body) > self._largest_taken and options.version == 5 and options.qos > 0
 
     def keep_alive(self) -> None:
         self._connection.read()

@@ -10,7 +10,7 @@ from pika.channel import Channel
 from pika.data import decode_table, encode_table
 from pika.exceptions import AMQPError
 
-from ackwire.broker import BrokerRefused, ConnectionLost, Outgoing, Producer, PublishError
+from ackwire.broker import Begun, BrokerRefused, ConnectionLost, Outgoing, Producer, PublishError
 from ackwire_rabbitmq.message import Properties
 from ackwire_rabbitmq.options import LONGEST_NAME_BYTES, RabbitOptions
 from ackwire_rabbitmq.session import ChannelClosed, Session
@@ -20,7 +20,7 @@ log = logging.getLogger("ackwire.rabbitmq")
 
 _WRITE_EVERY_BYTES = 32 * 1024
 _SLOWEST_BYTES_PER_SECOND = 2**20
-_MOST_KNOWN_QUEUES = 10_000
+_MOST_KNOWN_DESTINATIONS = 10_000
 # No queue has such a name, and the server calls a reply unroutable although it delivers it.
 _DIRECT_REPLY = "amq.rabbitmq.reply-to."
 
@@ -34,7 +34,7 @@ class RabbitProducer(Producer):
         self._session = session
         self._options = options
         self._topology = Topology(session, options)
-        self._known_queues: set[str] = set()
+        self._known_destinations: set[str] = set()
         self._messages: Sequence[Outgoing] = ()
         self._refused: dict[int, PublishError] = {}
         self._unconfirmed: dict[int, int] = {}
@@ -49,11 +49,33 @@ class RabbitProducer(Producer):
     def send(self, messages: Sequence[Outgoing]) -> Mapping[int, PublishError]:
         self._messages, self._refused = messages, {}
         self._deliver(range(len(messages)))
+        return self._verdicts()
+
+    def begin(self, message: Outgoing) -> Begun | None:
+        session = self._session
+        known = message.destination in self._known_destinations
+        if session.blocked or not (known and self._channel.is_open):
+            return None
+        self._messages, self._refused = [message], {}
+        self._write(deque([0]))
+        session.turn(0)
+        watched = session.idle_descriptor() if self._unconfirmed else None
+        return Begun(self._finish, watched, self._confirmed)
+
+    def _confirmed(self) -> bool:
+        self._session.turn(0)
+        return not (self._unconfirmed or self._returned or self._refused)
+
+    def _finish(self) -> Mapping[int, PublishError]:
+        self._see_through([0], deque())
+        return self._verdicts()
+
+    def _verdicts(self) -> Mapping[int, PublishError]:
         if not self._options.exchange:
             # These queues were deleted since we last looked.
             again = [at for at, error in self._refused.items() if isinstance(error, Unroutable)]
             for position in again:
-                self._known_queues.discard(messages[position].destination)
+                self._known_destinations.discard(self._messages[position].destination)
                 del self._refused[position]
             self._deliver(sorted(again))
         self._messages = ()
@@ -88,7 +110,9 @@ class RabbitProducer(Producer):
         for position in positions if unusable else ():
             if error := unusable.get(self._messages[position].destination):
                 self._refused[position] = error
-        unsent = deque(position for position in positions if position not in self._refused)
+        self._see_through(positions, deque(at for at in positions if at not in self._refused))
+
+    def _see_through(self, positions: Sequence[int], unsent: deque[int]) -> None:
         try:
             self._await_confirms(self._write(unsent))
         except ChannelClosed as closed:
@@ -124,22 +148,21 @@ class RabbitProducer(Producer):
             raise ConnectionLost("RabbitMQ returned a message, and it is unclear which")
 
     def _prepare(self, destination: str) -> PublishError | None:
-        if destination in self._known_queues:
+        if destination in self._known_destinations:
             return None
         if len(destination.encode(errors="replace")) > LONGEST_NAME_BYTES:
             return PublishError(f"a destination must fit in {LONGEST_NAME_BYTES} bytes")
-        if self._options.exchange or destination.startswith(_DIRECT_REPLY):
-            return None
-        if not destination or "\n" in destination or "\r" in destination:
-            # The server would make a name up, or strip the line ends and declare another queue.
-            return PublishError(f"{destination!r} is not the name of a queue")
-        try:
-            self._topology.ensure_queue(destination)
-        except (ChannelClosed, UnicodeError) as error:
-            return PublishError(f"cannot create the queue {destination!r}: {error}")
-        if len(self._known_queues) >= _MOST_KNOWN_QUEUES:
-            self._known_queues.clear()
-        self._known_queues.add(destination)
+        if not (self._options.exchange or destination.startswith(_DIRECT_REPLY)):
+            if not destination or "\n" in destination or "\r" in destination:
+                # The server would make a name up, or strip the line ends and declare another queue.
+                return PublishError(f"{destination!r} is not the name of a queue")
+            try:
+                self._topology.ensure_queue(destination)
+            except (ChannelClosed, UnicodeError) as error:
+                return PublishError(f"cannot create the queue {destination!r}: {error}")
+        if len(self._known_destinations) >= _MOST_KNOWN_DESTINATIONS:
+            self._known_destinations.clear()
+        self._known_destinations.add(destination)
         return None
 
     def _write(self, unsent: deque[int]) -> int:

@@ -49,29 +49,32 @@ class ChannelClosed(ConnectionLost):
 class _Loop(IOLoop):
     """pika has no call that drops a connection whose peer does not answer the closing handshake."""
 
-    _socket: int | None = None
+    socket: int | None = None
+    writing = False
 
     def add_handler(self, fd: int, handler: Callable[[int, int], None], events: int) -> None:
         super().add_handler(fd, handler, events)
-        if events & IOLoop.WRITE:
-            self._socket = fd
+        self._note(fd, events)
 
     def update_handler(self, fd: int, events: int) -> None:
         super().update_handler(fd, events)
-        if events & IOLoop.WRITE:
-            self._socket = fd
+        self._note(fd, events)
 
     def remove_handler(self, fd: int) -> None:
         super().remove_handler(fd)
-        if fd == self._socket:
-            self._socket = None
+        if fd == self.socket:
+            self.socket = None
+
+    def _note(self, fd: int, events: int) -> None:
+        if events & IOLoop.WRITE or fd == self.socket:
+            self.socket, self.writing = fd, bool(events & IOLoop.WRITE)
 
     def hang_up(self) -> None:
         """Shut the socket down, so that pika sees its end and cleans up."""
-        if self._socket is not None:
+        if self.socket is not None:
             with (
                 contextlib.suppress(OSError),
-                socket.socket(fileno=socket.dup(self._socket)) as copy,
+                socket.socket(fileno=socket.dup(self.socket)) as copy,
             ):
                 copy.shutdown(socket.SHUT_RDWR)
 
@@ -134,6 +137,10 @@ class Session:
     def frame_bytes(self) -> int:
         """The most that a message's properties and headers may add up to."""
         return self._connection.params.frame_max - 20
+
+    def idle_descriptor(self) -> int | None:
+        """The socket, unless something is left to write."""
+        return None if self._loop.writing else self._loop.socket
 
     def wake_on(self, doorbell: Doorbell) -> None:
         """End a `turn`, and set `rung`, when this rings."""

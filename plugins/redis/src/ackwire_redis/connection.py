@@ -71,8 +71,11 @@ class Connection:
         """Each command's reply, or the `ResponseError` with which it was refused."""
         commands = list(commands)
         self.send(*commands)
+        return self.replies(len(commands))
+
+    def replies(self, count: int) -> list[Any]:
         replies = []
-        for _ in commands:
+        for _ in range(count):
             try:
                 replies.append(self._wire.read_response())
             except redis.ResponseError as error:

@@ -1,12 +1,14 @@
 """Publishing to channels and to streams."""
 
 from abc import abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 
 from redis import ResponseError
 
 from ackwire.broker import (
     TRACE_HEADERS,
+    Begun,
     BrokerRefused,
     ConnectionLost,
     Outgoing,
@@ -47,12 +49,27 @@ class RedisProducer(Producer):
                 refused[position] = error
             size += len(message.body) + _COMMAND_BYTES
             if size >= _PIPELINE_BYTES or position == len(messages) - 1:
-                replies = self._connection.pipeline(commands.values())
-                for sent, reply in zip(commands, replies, strict=True):
-                    if isinstance(reply, ResponseError) or self._unheard(reply):
-                        refused[sent] = _refusal(messages[sent], reply)
+                self._connection.send(*commands.values())
+                refused |= self._refusals(messages, commands)
                 commands, size = {}, 0
         return refused
+
+    def begin(self, message: Outgoing) -> Begun | None:
+        try:
+            self._connection.send(self._command(message))
+        except PublishError:
+            return None
+        # redis-py does not show its socket.
+        return Begun(partial(self._refusals, [message], [0]))
+
+    def _refusals(
+        self, messages: Sequence[Outgoing], sent: Collection[int]
+    ) -> dict[int, PublishError]:
+        return {
+            position: _refusal(messages[position], reply)
+            for position, reply in zip(sent, self._connection.replies(len(sent)), strict=True)
+            if isinstance(reply, ResponseError) or self._unheard(reply)
+        }
 
     def close(self) -> None:
         self._connection.close()

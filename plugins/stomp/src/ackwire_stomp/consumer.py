@@ -53,7 +53,7 @@ class StompConsumer(Consumer):
         self._seen_any = self._answered = False
         source = subscription.sources[0]
         self._transient = is_transient(source, self._headers)
-        self._session = session = Session(url, options, link.doorbell)
+        self._session = session = Session(url, options)
         self._one_queue = one_queue = session.rabbitmq and queue_name(source) is not None
         self._grows = one_queue and not (self._headers.keys() & {"prefetch-count", "exclusive"})
         self._prefetch = min(link.window, _FIRST_PREFETCH if self._grows else _MOST_PREFETCH)
@@ -77,7 +77,7 @@ class StompConsumer(Consumer):
             has_arguments = any(name.startswith("x-") for name in self._headers)
             if not (declaring and (error.other_arguments or error.forbidden)) or has_arguments:
                 raise
-            self._session = Session(url, options, self._link.doorbell)
+            self._session = Session(url, options)
             self._destination = undeclared(self._destination)
             self._first_subscription()
 
@@ -108,8 +108,9 @@ class StompConsumer(Consumer):
             # These will not come again. The next poll raises.
             if not (self._transient and session.messages):
                 raise
-        if not (session.messages or self._again):
-            self._link.doorbell.wait(timeout)
+        if not (session.read() or session.messages or self._again):
+            self._link.doorbell.wait(timeout, session)
+            session.read()
         while session.unreadable:
             session.unreadable.popleft()
             reason = "stomp.py cannot read a message with a NUL in a header; it stays unsettled"

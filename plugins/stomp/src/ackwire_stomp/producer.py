@@ -3,7 +3,15 @@
 from collections import deque
 from collections.abc import Mapping, Sequence
 
-from ackwire.broker import BrokerRefused, Outgoing, Producer, PublishError, Url, to_bytes
+from ackwire.broker import (
+    Begun,
+    BrokerRefused,
+    Outgoing,
+    Producer,
+    PublishError,
+    Url,
+    to_bytes,
+)
 from ackwire_stomp.destinations import on_the_wire, undeclared
 from ackwire_stomp.message import PLAIN_VALUE, StompMessage, headers_of
 from ackwire_stomp.options import StompOptions
@@ -47,14 +55,27 @@ class StompProducer(Producer):
             run = []
             while unsent and messages[unsent[0]].destination in self._known:
                 run.append(unsent.popleft())
-            for position in self._pipeline(messages, run, refused) if run else [unsent.popleft()]:
-                try:
-                    self._send_alone(messages[position])
-                except PublishError as error:
-                    refused[position] = error
+            doubtful = self._pipeline(messages, run, refused) if run else [unsent.popleft()]
+            refused |= self._send_each(messages, doubtful)
         return refused
 
+    def begin(self, message: Outgoing) -> Begun | None:
+        session, route = self._session, self._known.get(message.destination)
+        if route is None or self._always_declares:
+            return None
+        try:
+            self._write(message, route, 0)
+        except PublishError:
+            return None
+        session.flush()
+        return Begun(
+            lambda: self._send_each([message], self._pipeline([message], [], {})),
+            session.fileno(),
+            lambda: session.read() and not session.awaited,
+        )
+
     def keep_alive(self) -> None:
+        self._session.read()
         self._session.flush()
 
     def close(self) -> None:
@@ -81,6 +102,17 @@ class StompProducer(Producer):
             self._reconnect()
             return doubtful
         return []
+
+    def _send_each(
+        self, messages: Sequence[Outgoing], positions: list[int]
+    ) -> dict[int, PublishError]:
+        refused = {}
+        for position in positions:
+            try:
+                self._send_alone(messages[position])
+            except PublishError as error:
+                refused[position] = error
+        return refused
 
     def _send_alone(self, message: Outgoing, route: str | None = None) -> None:
         name, session = message.destination, self._session

@@ -5,7 +5,6 @@ import itertools
 import logging
 import math
 import re
-import threading
 from collections import deque
 from collections.abc import Callable
 from time import monotonic
@@ -15,7 +14,7 @@ from stomp import ConnectionListener
 from stomp.protocol import Protocol11, Protocol12
 from stomp.utils import PREAMBLE_END_RE, Frame
 
-from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Doorbell, Url
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Url
 from ackwire_stomp.options import StompOptions
 from ackwire_stomp.transport import Transport
 
@@ -65,9 +64,9 @@ class ErrorFrame(ConnectionLost):
 
 
 class Session(ConnectionListener):  # type: ignore[misc]
-    """The `on_` methods run on stomp.py's threads, and the others on the owner's."""
+    """Frames are taken in only while its owner reads, waits or writes."""
 
-    def __init__(self, url: Url, options: StompOptions, doorbell: Doorbell | None = None) -> None:
+    def __init__(self, url: Url, options: StompOptions) -> None:
         self.messages: deque[tuple[bytes, bytes]] = deque()
         """Bodies, and heads that are not parsed yet."""
         self.unreadable: deque[bytes] = deque()
@@ -75,12 +74,11 @@ class Session(ConnectionListener):  # type: ignore[misc]
         self.awaited: dict[str, int] = {}
         """The receipts that have not come yet, each with a number of the caller's."""
         self._timeout = options.timeout
-        self._doorbell = doorbell
         self._receipts = map(str, itertools.count(1))
         self._welcome: dict[str, str] = {}
         self._cut = False
-        self._news = threading.Event()
-        self._transport = transport = Transport(url, options, self._on_frame, self._on_pause)
+        self._transport = transport = Transport(url, options, self._on_frame)
+        self.read, self.fileno = transport.read, transport.fileno
         beat = math.ceil(options.heartbeat * 1000)
         self.protocol = (Protocol12 if options.version == "1.2" else Protocol11)(
             transport, (beat, beat), heart_beat_receive_scale=_MISSED_BEATS
@@ -117,8 +115,9 @@ class Session(ConnectionListener):  # type: ignore[misc]
                 transport.flush()
             except OSError as error:
                 # The server's last words may say why.
-                transport.io_thread.join(0.1)
-                self._fail(transport.error(error))
+                while transport.read():
+                    pass
+                transport.fail(error)
         if transport.failure:
             raise transport.failure
 
@@ -126,46 +125,37 @@ class Session(ConnectionListener):  # type: ignore[misc]
         self._wait(lambda: not self.awaited, seconds)
 
     def close(self) -> None:
-        self._doorbell = None
         if self._welcome and not self._transport.failure:
             self.protocol.send_frame("DISCONNECT", {"receipt": self.receipt()})
             with contextlib.suppress(BrokerError):
                 self.await_receipts(_CLOSE_SECONDS)
-        self._transport.close(_CLOSE_SECONDS)
+        self._transport.close()
 
     def _wait(self, done: Callable[[], object], seconds: float | None = None) -> None:
         """Give the connection up once nothing has moved for `seconds`."""
         seconds = seconds or self._timeout
-        progress, deadline = None, 0.0
-        while True:
-            self._news.clear()
-            if done():
-                return
+        transport, progress, deadline = self._transport, None, 0.0
+        while not done():
             self.flush()
-            state = (len(self.awaited), len(self.messages), self._transport.unframed)
+            state = (len(self.awaited), len(self.messages), transport.unframed)
             if progress != state:
                 progress, deadline = state, monotonic() + seconds
-            if monotonic() >= deadline:
-                self._fail(self._transport.error(f"no answer within {seconds:g} s"))
-            self._news.wait(deadline - monotonic())
+            if (left := deadline - monotonic()) <= 0:
+                transport.fail(f"no answer within {seconds:g} s")
+            elif not (transport.read() or transport.failure or done()):
+                transport.wait(left)
 
-    def _fail(self, error: BrokerError) -> None:
-        self._transport.failure = self._transport.failure or error
-        self._on_pause()
-
-    def _on_pause(self) -> None:
-        self._news.set()
-        worth_a_poll = self.messages or self.unreadable or self._transport.failure
-        if worth_a_poll and (doorbell := self._doorbell):
-            doorbell.ring()
-
-    def _on_frame(self, is_message: bool, raw: bytes) -> bool:
+    def _on_frame(self, frame: Any, raw: bytes) -> bool:
         """True if the listeners need not hear of it."""
         if self._cut:
             self._cut = not PREAMBLE_END_RE.search(raw)
-        elif not is_message:
-            # After an ERROR, a receipt proves nothing.
-            return bool(self._transport.failure)
+        elif frame is not None:
+            if self._transport.failure:
+                pass  # After an ERROR, a receipt proves nothing.
+            elif frame.cmd == "RECEIPT":
+                self.awaited.pop(frame.headers["receipt-id"], None)
+            else:
+                return False
         elif gap := PREAMBLE_END_RE.search(raw):
             self.messages.append((raw[gap.end() :], raw[: gap.start()]))
         else:
@@ -178,11 +168,5 @@ class Session(ConnectionListener):  # type: ignore[misc]
         self.protocol.send_sleep = self.protocol.heartbeats[0] / 2000
         self._welcome = frame.headers
 
-    def on_receipt(self, frame: Any) -> None:
-        self.awaited.pop(frame.headers["receipt-id"], None)
-
     def on_error(self, frame: Any) -> None:
-        self._fail(ErrorFrame(frame))
-
-    def on_disconnected(self) -> None:
-        self._fail(self._transport.error("it closed the connection"))
+        self._transport.failure = ErrorFrame(frame)

@@ -1,7 +1,8 @@
-"""The socket under stomp.py, which does the framing, parsing and heart-beats on its own threads.
+"""The socket under stomp.py, which does the framing, the parsing and, on a thread, the heart-beats.
 
 Its stock socket hides why a connection failed, writes without a deadline and once for each frame,
-and misses a closed TLS connection. So this fills in `BaseTransport` in its place.
+and misses a closed TLS connection. So this fills in `BaseTransport` in its place. The receiving
+loop gets no thread either: the owner runs it over each read, which spares answers a thread switch.
 """
 
 import contextlib
@@ -10,8 +11,10 @@ import socket
 import ssl
 import threading
 from collections.abc import Callable
+from time import monotonic
 from typing import Any
 
+from stomp.exception import InterruptedException
 from stomp.transport import BaseTransport
 from stomp.utils import convert_frame, pack
 
@@ -21,32 +24,31 @@ from ackwire_stomp.options import StompOptions
 _MESSAGE = b"MESSAGE"
 _READ_BYTES = 32 * 1024
 _WRITE_BYTES = 256 * 1024
+_END_OF_LOOP = ("receiver_loop_completed", "disconnected")
 _NOT_NOW = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
 class Transport(BaseTransport):  # type: ignore[misc]
     def __init__(
-        self,
-        url: Url,
-        options: StompOptions,
-        on_frame: Callable[[bool, bytes], bool],
-        on_pause: Callable[[], None],
+        self, url: Url, options: StompOptions, on_frame: Callable[[Any, bytes], bool]
     ) -> None:
-        """`on_frame` may take a frame before the listeners, and is told if it is a message.
-
-        `on_pause` ends a run of frames.
-        """
+        """`on_frame` may take a frame before the listeners. A message has only its bytes."""
         super().__init__(auto_decode=False, is_eol_fc=self._needs_no_parsing)
-        self._chunk = b""
+        self.override_threading(self._keep_loop)
         self.vhost = url.path or "/"
         self.failure: BrokerError | None = None
         self.unframed = 0
         """Bytes read, line ends aside, that stomp.py has not made a frame of yet."""
         self._url, self._options = url, options
-        self._on_frame, self._on_pause = on_frame, on_pause
+        self._on_frame = on_frame
+        self._unread: list[bytes] = []
+        self._chunk = b""
         self._gathered: list[bytes] = []
         # A TLS socket must not be read and written at the same moment.
         self._using, self._writing = threading.Lock(), threading.Lock()
+
+    def _keep_loop(self, receiving_loop: Callable[[], None]) -> None:
+        self._work_through = receiving_loop
 
     def attempt_connection(self) -> None:
         secure = self._url.scheme == "stomp+ssl"
@@ -65,9 +67,14 @@ class Transport(BaseTransport):  # type: ignore[misc]
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         connection.setblocking(False)
         self._socket = connection
-        self._readable, self._writable = selectors.DefaultSelector(), selectors.DefaultSelector()
-        self._readable.register(connection, selectors.EVENT_READ)
-        self._writable.register(connection, selectors.EVENT_WRITE)
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
+
+    def wait(self, timeout: float, events: int = selectors.EVENT_READ) -> None:
+        with selectors.DefaultSelector() as selector:
+            selector.register(self._socket, events)
+            selector.select(timeout)
 
     def transmit(self, frame: Any) -> None:
         """Frames wait for `flush`, and heart-beats do not. stomp.py would also log the password."""
@@ -79,43 +86,61 @@ class Transport(BaseTransport):  # type: ignore[misc]
     def flush(self) -> None:
         if self._gathered:
             gathered, self._gathered = self._gathered, []
-            self.send(pack(gathered))
+            self.send(pack(gathered), reading=True)
 
-    def send(self, encoded_frame: bytes) -> None:
-        rest = memoryview(encoded_frame)
+    def send(self, encoded_frame: bytes, *, reading: bool = False) -> None:
+        """With `reading`, a long write does not keep the server's frames and beats unread."""
+        rest, deadline = memoryview(encoded_frame), None
         with self._writing:
             while rest:
                 try:
                     with self._using:
                         rest = rest[self._socket.send(rest[:_WRITE_BYTES]) :]
+                    deadline = None
                 except _NOT_NOW:
-                    if not self._writable.select(self._options.timeout):
+                    deadline = deadline or monotonic() + self._options.timeout
+                    if self.failure or (left := deadline - monotonic()) <= 0:
                         raise TimeoutError("it has stopped reading") from None
+                    if not (reading and self.read()):
+                        self.wait(left, selectors.EVENT_WRITE | reading * selectors.EVENT_READ)
 
-    def receive(self) -> bytes:
-        self._on_pause()
+    def read(self) -> bool:
+        """Work through what has arrived, without waiting. False if nothing had."""
         try:
-            # stomp.py copies an unfinished frame at each read, so the reads grow with the frame.
-            while (chunk := self._read(max(_READ_BYTES, self.unframed))) is None:
-                self._readable.select()
+            # stomp.py copies an unfinished frame at each turn, so the reads grow with the frame.
+            chunk = b"" if self.failure else self._read(max(_READ_BYTES, self.unframed))
         except OSError as error:
-            self.failure = self.failure or self.error(error)
-            return b""
+            self.fail(error)
+            return False
+        if not chunk:
+            return False
         # It counts only whole frames as signs of life, and a large one can take long.
         self.notify("heartbeat")
-        if chunk and not self.unframed:
-            # It takes two heart-beats in a row for the end of the headers, and loses that frame.
-            chunk = chunk.lstrip(b"\n") or b"\n"
-        self.unframed += len(chunk) - chunk.count(b"\n")
-        self._chunk = chunk
-        return chunk
+        # It takes two heart-beats in a row for the end of the headers, and loses that frame.
+        if chunk := chunk if self.unframed else chunk.lstrip(b"\n"):
+            self.unframed += len(chunk) - chunk.count(b"\n")
+            self._unread.append(chunk)
+        if b"\0" in chunk:
+            self.running = True
+            self._work_through()
+        return True
+
+    def receive(self) -> bytes:
+        self._chunk, self._unread = b"".join(self._unread), []
+        if not self._chunk:
+            self.running = False
+            raise InterruptedException
+        return self._chunk
 
     def process_frame(self, frame: Any, raw: bytes) -> None:
-        if raw != b"\n":
-            self.unframed -= len(raw) - raw.count(b"\n") + 1
-            if self._on_frame(raw.startswith(_MESSAGE) or frame.cmd == "MESSAGE", raw):
-                return
-        super().process_frame(frame, raw)
+        self.unframed -= len(raw) - raw.count(b"\n") + 1
+        is_message = raw.startswith(_MESSAGE) or frame.cmd == "MESSAGE"
+        if not self._on_frame(None if is_message else frame, raw):
+            super().process_frame(frame, raw)
+
+    def notify(self, frame_type: str, frame: Any = None) -> None:
+        if frame_type not in _END_OF_LOOP:
+            super().notify(frame_type, frame)
 
     def _needs_no_parsing(self, data: bytes) -> bool:
         """stomp.py asks if a chunk, or a frame that it has cut out, is a mere line end.
@@ -125,39 +150,45 @@ class Transport(BaseTransport):  # type: ignore[misc]
         """
         return data == b"\n" or (data.startswith(_MESSAGE) and data is not self._chunk)
 
+    def cleanup(self) -> None:
+        """The loop calls it when it ends, and when it has swallowed an exception."""
+        if self.running:
+            self.running = False
+            self.fail("its answer is not STOMP")
+
     def disconnect_socket(self) -> None:
         """Only stomp.py's heart-beat thread calls it."""
-        self.failure = self.failure or self.error("its heart-beats have stopped")
-        self.cleanup()
+        self.fail("its heart-beats have stopped")
+        self._hang_up()
 
-    def cleanup(self) -> None:
-        self.running = False
+    def close(self) -> None:
+        super().notify("disconnected")
+        self._hang_up()
+        self._socket.close()
+
+    def _hang_up(self) -> None:
         with self._using, contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
-    def close(self, timeout: float) -> None:
-        self.cleanup()
-        self.io_thread.join(timeout)
-        self._readable.close()
-        self._writable.close()
-        self._socket.close()
+    def fail(self, cause: object) -> None:
+        self.failure = self.failure or self.error(cause)
 
     def error(self, cause: object) -> BrokerError:
         host, port = self.current_host_and_port
         kind = BrokerRefused if tls_refused(cause) else ConnectionLost
         return kind(f"the STOMP server at {host}:{port}: {cause}")
 
-    def _read(self, wanted: int) -> bytes | None:
-        """What is there now; None if that is nothing, and empty at the end."""
+    def _read(self, wanted: int) -> bytes:
+        """What is there now. An error waits until all before it has been read."""
         pieces: list[bytes] = []
         try:
             with self._using:
-                while wanted > 0 and (piece := self._socket.recv(wanted)):
+                while wanted > 0:
+                    if not (piece := self._socket.recv(wanted)):
+                        raise ConnectionResetError("it closed the connection")
                     pieces.append(piece)
                     wanted -= len(piece)
         except OSError as error:
-            if not pieces:
-                if isinstance(error, _NOT_NOW):
-                    return None
+            if not (pieces or isinstance(error, _NOT_NOW)):
                 raise
         return b"".join(pieces)

@@ -1,5 +1,6 @@
 """The cases. Each runs the real runtime on the plugin, and asks the author's client what it did."""
 
+import asyncio
 import json
 import threading
 import time
@@ -394,6 +395,25 @@ class Conformance:
         _assert_same(
             client.expect_at(destination, len(sent) + 1), [*sent, Outgoing(destination, b"alone")]
         )
+
+    @given(_publishes)
+    def test_an_event_loop_publishes_intact_and_in_order(self, client: Client) -> None:
+        destination = client.destination("out")
+        client.create(destination)
+        sent = _samples(client, destination) + [Outgoing(destination, n) for n in range(30)]
+
+        async def publish(publisher: ackwire.Publisher) -> None:
+            for message in sent[:-20]:
+                await publisher.apublish_many([message])
+            calls = [asyncio.create_task(publisher.apublish_many([one])) for one in sent[-20:-1]]
+            await asyncio.sleep(0)
+            # This blocks the loop, which has begun the first of those.
+            publisher.publish_many(sent[-1:])
+            await asyncio.gather(*calls)
+
+        with ackwire.Publisher(client.url, client.options) as publisher:
+            asyncio.run(publish(publisher))
+        _assert_same(client.expect_at(destination, len(sent)), sent)
 
     @given(_publishes)
     def test_forward_moves_each_message_whole(self, client: Client) -> None:
