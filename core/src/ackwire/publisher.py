@@ -13,9 +13,8 @@ import sys
 import threading
 import time
 import weakref
-from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Mapping, Sequence
 from concurrent.futures import Future
 from queue import Empty, SimpleQueue
 from typing import Any, Self
@@ -26,53 +25,12 @@ from ackwire.errors import AckwireError, PublishError
 from ackwire.message import Outgoing
 from ackwire.outcomes import Failures, Outcome, announce, is_wanted, shares
 from ackwire.outlet import Outlet
+from ackwire.publishing import Publishing, chunks
 
-_CHUNK_MESSAGES = 2000
-_CHUNK_BYTES = 16 * 2**20
 _KEEP_ALIVE_SECONDS = 0.5
 # A publisher that nobody closed must not keep its thread and connection for ever.
 _IDLE_SECONDS = 60.0
 _CLOSING_SECONDS = 2.0
-
-
-class Publishing(ABC):
-    """Each call returns once the broker has confirmed.
-
-    It raises `PublishError` for a refused message, `ConnectionLost` for a broker out of reach
-    (the message may have arrived all the same) and `BrokerRefused` for a wrong password.
-    """
-
-    @abstractmethod
-    def publish_many(self, messages: Iterable[Outgoing]) -> int:
-        """Pipelined, in order and in bounded memory. Returns how many there were."""
-
-    @abstractmethod
-    async def apublish_many(self, messages: Iterable[Outgoing]) -> int: ...
-
-    def publish(
-        self,
-        destination: str,
-        body: object,
-        *,
-        key: object = None,
-        headers: Mapping[str, Any] | None = None,
-        priority: str | int | None = None,
-    ) -> None:
-        self.publish_many(
-            [Outgoing(destination, body, key=key, headers=headers, priority=priority)]
-        )
-
-    async def apublish(
-        self,
-        destination: str,
-        body: object,
-        *,
-        key: object = None,
-        headers: Mapping[str, Any] | None = None,
-        priority: str | int | None = None,
-    ) -> None:
-        message = Outgoing(destination, body, key=key, headers=headers, priority=priority)
-        await self.apublish_many([message])
 
 
 class Publisher(Publishing):
@@ -101,20 +59,7 @@ class Publisher(Publishing):
         self._has_thread = self._closed = False
         self._used_at = 0.0
 
-    def publish_many(self, messages: Iterable[Outgoing]) -> int:
-        count = 0
-        for chunk in _chunks(messages):
-            count = _confirmed(count, chunk, self.send(chunk))
-        return count
-
-    async def apublish_many(self, messages: Iterable[Outgoing]) -> int:
-        count = 0
-        for chunk in _chunks(messages):
-            count = _confirmed(count, chunk, await self._asend(chunk))
-        return count
-
     def send(self, messages: Sequence[Outgoing]) -> Failures:
-        """Returns the refused ones by position, where `publish_many` raises."""
         # A plugin may run an event loop of its own, which cannot be done inside another.
         if not running_loop() and self._io.acquire(blocking=False):
             try:
@@ -132,10 +77,10 @@ class Publisher(Publishing):
         self._ring()
         return future
 
-    async def _asend(self, messages: Sequence[Outgoing]) -> Failures:
-        loop, descriptor = asyncio.get_running_loop(), None
-        outcome: asyncio.Future[Failures] = loop.create_future()
-        if self._waiting or len(messages) > 1 or not self._io.acquire(blocking=False):
+    def asend(self, messages: Sequence[Outgoing]) -> Awaitable[Failures]:
+        outcome: asyncio.Future[Failures] = asyncio.get_running_loop().create_future()
+        descriptor = None
+        if self._waiting or len(messages) != 1 or not self._io.acquire(blocking=False):
             self._waiting.append((messages, outcome))
         else:
             try:
@@ -144,9 +89,13 @@ class Publisher(Publishing):
                 descriptor = self._outlet.begin(messages[0])
             finally:
                 self._io.release()
-        if descriptor is None:
-            self._ring()
-            return await outcome
+        if descriptor is not None:
+            return self._watch(descriptor, outcome)
+        self._ring()
+        return outcome
+
+    async def _watch(self, descriptor: int, outcome: asyncio.Future[Failures]) -> Failures:
+        loop = outcome.get_loop()
         try:
             loop.add_reader(descriptor, self._on_answer, descriptor, outcome)
             return await outcome
@@ -223,7 +172,7 @@ class Publisher(Publishing):
         failures: dict[int, PublishError] = {}
         try:
             start = 0
-            for chunk in _chunks(messages):
+            for chunk in chunks(messages):
                 refused = self._outlet.send(chunk)
                 failures |= {start + at: error for at, error in refused.items()}
                 start += len(chunk)
@@ -254,29 +203,3 @@ _publishers: weakref.WeakSet[Publisher] = weakref.WeakSet()
 _inherited: list[Outlet] = []
 if sys.platform != "win32":
     os.register_at_fork(after_in_child=_after_fork)
-
-
-def _chunks(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
-    chunk: list[Outgoing] = []
-    size = 0
-    for message in messages:
-        chunk.append(message)
-        size += len(message.body)
-        if len(chunk) >= _CHUNK_MESSAGES or size >= _CHUNK_BYTES:
-            yield chunk
-            chunk, size = [], 0
-    if chunk:
-        yield chunk
-
-
-def _confirmed(before: int, chunk: Sequence[Outgoing], failures: Failures) -> int:
-    total = before + len(chunk)
-    if not failures:
-        return total
-    first = min(failures)
-    if total == 1:
-        raise failures[first]
-    raise type(failures[first])(
-        f"message {before + first + 1} was refused: {failures[first]}; of the first {total},"
-        f" {total - len(failures)} were confirmed, and no more were sent"
-    ) from failures[first]

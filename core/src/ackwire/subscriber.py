@@ -2,14 +2,16 @@
 
 import copy
 import logging
-from collections.abc import Iterable, Mapping
+from collections.abc import Awaitable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pluggy
 
 from ackwire.contract import Code
 from ackwire.message import Outgoing
-from ackwire.publisher import Publisher, Publishing
+from ackwire.outcomes import Failures
+from ackwire.publisher import Publisher
+from ackwire.publishing import Publishing
 
 if TYPE_CHECKING:
     from ackwire.plan import Plan
@@ -68,8 +70,8 @@ class Subscriber(Publishing):
             self._before_publish(outgoing=outgoing, subscriber=self)
         return outgoing
 
-    def publish_many(self, messages: Iterable[Outgoing]) -> int:
-        return self._publisher.publish_many(map(self.observed, messages))
+    def send(self, messages: Sequence[Outgoing]) -> Failures:
+        return self._publisher.send([*map(self.observed, messages)])
 
-    async def apublish_many(self, messages: Iterable[Outgoing]) -> int:
-        return await self._publisher.apublish_many(map(self.observed, messages))
+    def asend(self, messages: Sequence[Outgoing]) -> Awaitable[Failures]:
+        return self._publisher.asend([*map(self.observed, messages)])

@@ -137,12 +137,13 @@ class Session(ConnectionListener):  # type: ignore[misc]
         transport, progress, deadline = self._transport, None, 0.0
         while not done():
             self.flush()
+            heard = transport.read()
             state = (len(self.awaited), len(self.messages), transport.unframed)
             if progress != state:
                 progress, deadline = state, monotonic() + seconds
             if (left := deadline - monotonic()) <= 0:
                 transport.fail(f"no answer within {seconds:g} s")
-            elif not (transport.read() or transport.failure or done()):
+            elif not (heard or transport.failure or done()):
                 transport.wait(left)
 
     def _on_frame(self, frame: Any, raw: bytes) -> bool:
