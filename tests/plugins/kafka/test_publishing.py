@@ -1,7 +1,5 @@
 """Confirmed publishing, and the dead-letter topic."""
 
-import asyncio
-
 import pytest
 from confluent_kafka import murmur2
 from confluent_kafka.admin import ConfigResource, ResourceType
@@ -70,12 +68,3 @@ def test_a_10_mb_dead_letter_is_kept_in_a_topic_that_never_expires(rig):
     ).values()
     config = {name: entry.value for name, entry in answer.result().items()}
     assert (config["retention.ms"], config["max.message.bytes"]) == ("-1", "100000000")
-
-
-def test_an_event_loop_hears_of_a_refusal(rig):
-    with ackwire.Publisher(rig.url) as publisher:
-        publisher.publish(rig.source, b"a")
-        with pytest.raises(ackwire.PublishError, match="NUL"):
-            asyncio.run(publisher.apublish(rig.source, b"b", headers={"a\0": ""}))
-        asyncio.run(publisher.apublish(rig.source, b"c"))
-    assert [message.body for message in rig.read(rig.source)] == [b"a", b"c"]

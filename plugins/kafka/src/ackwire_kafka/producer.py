@@ -7,7 +7,7 @@ import confluent_kafka
 from confluent_kafka import KafkaError, KafkaException
 from confluent_kafka.admin import AdminClient, NewTopic  # type: ignore[attr-defined]
 
-from ackwire.broker import Begun, BrokerRefused, Outgoing, Producer, PublishError, to_bytes
+from ackwire.broker import BrokerRefused, Outgoing, Producer, PublishError, to_bytes
 from ackwire_kafka.connection import Connection, translate
 from ackwire_kafka.settings import LARGEST_MESSAGE_BYTES, Settings
 from ackwire_kafka.topics import topic_fault
@@ -41,10 +41,7 @@ _DEAD_LETTER_TOPIC = {
 }
 
 
-_Failures = dict[int, KafkaError]
-
-
-def _note(failures: _Failures, position: int, error: KafkaError, _: object) -> None:
+def _note(failures: dict[int, KafkaError], position: int, error: KafkaError, _: object) -> None:
     failures[position] = error
 
 
@@ -61,20 +58,15 @@ class KafkaProducer(Producer):
             raise
 
     def send(self, messages: Sequence[Outgoing]) -> Mapping[int, PublishError]:
-        return self._finish(messages, self._queue(messages, range(len(messages))))
-
-    def begin(self, message: Outgoing) -> Begun:
-        return Begun(partial(self._finish, [message], self._queue([message], [0])))
-
-    def _finish(self, messages: Sequence[Outgoing], failures: _Failures) -> dict[int, PublishError]:
         return {
             position: PublishError(f"{messages[position].destination}: {error.str()}")
-            for position, error in self._deliver(messages, failures).items()
+            for position, error in self._deliver(messages, range(len(messages))).items()
         }
 
-    def _queue(self, messages: Sequence[Outgoing], positions: Sequence[int]) -> _Failures:
-        """The result grows as the client reports."""
-        failures: _Failures = {}
+    def _deliver(
+        self, messages: Sequence[Outgoing], positions: Sequence[int]
+    ) -> dict[int, KafkaError]:
+        failures: dict[int, KafkaError] = {}
         for position in positions:
             try:
                 self._enqueue(messages[position], partial(_note, failures, position))
@@ -82,9 +74,6 @@ class KafkaProducer(Producer):
                 failures[position] = refusal.args[0]
             except (TypeError, ValueError) as refusal:
                 failures[position] = KafkaError(KafkaError._INVALID_ARG, str(refusal))
-        return failures
-
-    def _deliver(self, messages: Sequence[Outgoing], failures: _Failures) -> _Failures:
         while self._client.flush(_FLUSH_SLICE_SECONDS) and not self._connection.failure:
             pass
         if self._connection.failure:
@@ -96,8 +85,8 @@ class KafkaProducer(Producer):
             for position in suspects:
                 del failures[position]
             middle = len(suspects) // 2
-            for half in (suspects[:middle], suspects[middle:]):
-                failures |= self._deliver(messages, self._queue(messages, half))
+            failures |= self._deliver(messages, suspects[:middle])
+            failures |= self._deliver(messages, suspects[middle:])
         return failures
 
     def _enqueue(self, message: Outgoing, on_failure: partial[None]) -> None:

@@ -74,8 +74,6 @@ class Settings:
             "queue.buffering.max.messages": 0,
             "queue.buffering.max.kbytes": 2**31 - 1,
             "delivery.report.only.error": True,
-            # Batches form all the same, while earlier ones are on their way.
-            "linger.ms": 0,
         }
         return self._common | ours | self._config
 
