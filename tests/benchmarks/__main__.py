@@ -14,7 +14,7 @@ from tests.benchmarks.contender import ROOT
 from tests.benchmarks.heat import Effort, Heat
 from tests.benchmarks.suites import SUITES
 
-FULL = Effort(rounds=3, scale=1, patience=30)
+FULL = Effort(rounds=5, scale=1, patience=30)
 QUICK = Effort(rounds=1, scale=0.02, patience=60)
 
 

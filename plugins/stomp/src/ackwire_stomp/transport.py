@@ -6,11 +6,11 @@ loop gets no thread either: the owner runs it over each read, which spares answe
 """
 
 import contextlib
-import selectors
 import socket
 import ssl
 import threading
 from collections.abc import Callable
+from selectors import EVENT_READ, EVENT_WRITE, DefaultSelector
 from time import monotonic
 from typing import Any
 
@@ -71,8 +71,8 @@ class Transport(BaseTransport):  # type: ignore[misc]
     def fileno(self) -> int:
         return self._socket.fileno()
 
-    def wait(self, timeout: float, events: int = selectors.EVENT_READ) -> None:
-        with selectors.DefaultSelector() as selector:
+    def wait(self, timeout: float, events: int = EVENT_READ) -> None:
+        with DefaultSelector() as selector:
             selector.register(self._socket, events)
             selector.select(timeout)
 
@@ -102,7 +102,7 @@ class Transport(BaseTransport):  # type: ignore[misc]
                     if self.failure or (left := deadline - monotonic()) <= 0:
                         raise TimeoutError("it has stopped reading") from None
                     if not (reading and self.read()):
-                        self.wait(left, selectors.EVENT_WRITE | reading * selectors.EVENT_READ)
+                        self.wait(left, EVENT_WRITE | (EVENT_READ if reading else 0))
 
     def read(self) -> bool:
         """Work through what has arrived, without waiting. False if nothing had."""
@@ -116,8 +116,10 @@ class Transport(BaseTransport):  # type: ignore[misc]
             return False
         # It counts only whole frames as signs of life, and a large one can take long.
         self.notify("heartbeat")
-        # It takes two heart-beats in a row for the end of the headers, and loses that frame.
-        if chunk := chunk if self.unframed else chunk.lstrip(b"\n"):
+        if not self.unframed:
+            # It takes two heart-beats in a row for the end of the headers, and loses that frame.
+            chunk = chunk.lstrip(b"\n")
+        if chunk:
             self.unframed += len(chunk) - chunk.count(b"\n")
             self._unread.append(chunk)
         if b"\0" in chunk:
