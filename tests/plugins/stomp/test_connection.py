@@ -98,6 +98,22 @@ def test_a_frame_that_breaks_stomp_py_ends_the_connection():
             session.flush()
 
 
+@pytest.mark.parametrize("cause", [b"inequivalent arg", b""])
+def test_after_a_vague_error_the_cause_is_waited_for(cause):
+    with scripted(b"CONNECTED\nversion:1.2\n\n\0") as (session, server), closing(session):
+        receipt = session.receipt().encode()
+        server.sendall(
+            b"ERROR\nmessage:Processing error\n\n\0RECEIPT\nreceipt-id:%b\n\n\0" % receipt
+        )
+        wait_until(session.read, "the frames")
+        session.flush()
+        assert b"\0DISCONNECT\n" in server.makefile("rb")
+        server.sendall(cause and b"ERROR\nmessage:%b\n\n\0" % cause)
+        server.shutdown(socket.SHUT_WR)
+        with pytest.raises(ackwire.ConnectionLost, match=cause.decode() or "Processing error"):
+            session.await_receipts()
+
+
 def test_a_long_write_reads_on_so_that_neither_side_is_stuck():
     body = bytes(2**24)
     with (

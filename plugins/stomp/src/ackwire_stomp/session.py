@@ -42,6 +42,8 @@ class ErrorFrame(ConnectionLost):
         summary = frame.headers.get("message", "")
         words = detail if summary in detail else f"{summary}: {detail}".removesuffix(": ")
         super().__init__(f"the STOMP server answered: {words}")
+        self.vague = summary == "Processing error"
+        """RabbitMQ reports any crash so: one of a stopping server, or one that a frame caused."""
 
     @property
     def other_arguments(self) -> bool:
@@ -58,9 +60,7 @@ class ErrorFrame(ConnectionLost):
 
     def as_refusal(self) -> BrokerError:
         """What it means to someone who is setting up."""
-        # RabbitMQ reports any crash so: one of a stopping server, or one that a message caused.
-        passing = self.passing or "Processing error" in str(self)
-        return (ConnectionLost if passing else BrokerRefused)(str(self))
+        return (ConnectionLost if self.passing or self.vague else BrokerRefused)(str(self))
 
 
 class Session(ConnectionListener):  # type: ignore[misc]
@@ -77,6 +77,7 @@ class Session(ConnectionListener):  # type: ignore[misc]
         self._receipts = map(str, itertools.count(1))
         self._welcome: dict[str, str] = {}
         self._cut = False
+        self._error: ErrorFrame | None = None
         self._transport = transport = Transport(url, options, self._on_frame)
         self.read, self.fileno = transport.read, transport.fileno
         beat = math.ceil(options.heartbeat * 1000)
@@ -119,7 +120,7 @@ class Session(ConnectionListener):  # type: ignore[misc]
                     pass
                 transport.fail(error)
         if transport.failure:
-            raise transport.failure
+            raise self._error or transport.failure
 
     def await_receipts(self, seconds: float | None = None) -> None:
         self._wait(lambda: not self.awaited, seconds)
@@ -151,12 +152,11 @@ class Session(ConnectionListener):  # type: ignore[misc]
         if self._cut:
             self._cut = not PREAMBLE_END_RE.search(raw)
         elif frame is not None:
-            if self._transport.failure:
-                pass  # After an ERROR, a receipt proves nothing.
-            elif frame.cmd == "RECEIPT":
+            if frame.cmd != "RECEIPT":
+                return bool(self._transport.failure)
+            # After an ERROR, a receipt proves nothing.
+            if not self._error:
                 self.awaited.pop(frame.headers["receipt-id"], None)
-            else:
-                return False
         elif gap := PREAMBLE_END_RE.search(raw):
             self.messages.append((raw[gap.end() :], raw[: gap.start()]))
         else:
@@ -170,4 +170,9 @@ class Session(ConnectionListener):  # type: ignore[misc]
         self._welcome = frame.headers
 
     def on_error(self, frame: Any) -> None:
-        self._transport.failure = ErrorFrame(frame)
+        first, self._error = not self._error, ErrorFrame(frame)
+        if not self._error.vague:
+            self._transport.failure = self._error
+        elif first:
+            # If the cause is a refused declaration, another ERROR names it before the end.
+            self.protocol.send_frame("DISCONNECT")
