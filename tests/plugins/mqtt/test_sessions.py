@@ -113,6 +113,7 @@ def test_a_retained_message_is_handled_once_over_reconnects_and_restarts(rig, se
     with serve(rig, options={"share": share}) as first:
         catch_up(rig, first)
         wait_until(lambda: first.status.in_flight == 0)
+    assert rig.held() == 0
     with serve(rig, options={"share": share}) as second:
         rig.proxy.drop()
         wait_until(lambda: second.status.reconnects and second.status.connected)
@@ -121,8 +122,24 @@ def test_a_retained_message_is_handled_once_over_reconnects_and_restarts(rig, se
     if not share:
         assert first.bodies == [b"state", b"mark"]
         assert first.messages[0].meta["retain"]
-    assert second.bodies == [b"mark"]
+    # The drop may take the ack of a repeat with it.
+    assert [message.body for message in second.messages if not message.redelivered] == [b"mark"]
     assert rig.held() == 0
+
+
+def test_a_retained_message_that_the_session_holds_is_handled_whatever_was_before(rig, serve):
+    rig.delete_source()
+    retain(rig, rig.source, "old")
+    with serve(rig) as first:
+        catch_up(rig, first)
+    # Another machine with this client id gets a new session, and dies before it acknowledges.
+    rig.delete_source()
+    retain(rig, rig.source, "new")
+    rig.subscribe(rig.group, rig.source)
+    with serve(rig) as second:
+        catch_up(rig, second)
+    assert second.bodies == [b"new", b"mark"]
+    assert second.messages[0].redelivered
 
 
 @pytest.mark.parametrize(("retained", "times"), [("always", 2), ("never", 0)])

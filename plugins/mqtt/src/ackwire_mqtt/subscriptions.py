@@ -110,6 +110,7 @@ class Subscriptions:
         """3.1.1 sends the retained messages again for each SUBSCRIBE."""
         if self._options.retained == "never":
             return True
+        # A redelivery may be of one that another machine got, and never handled.
         return not message.redelivered and message.source in self._served
 
     def _sweep(self, topic: str) -> None:
