@@ -1,11 +1,13 @@
 """How messages arrive: windows, large backlogs, and a consumer that goes away."""
 
+import asyncio
 import threading
 
 import pytest
 
 from ackwire import Outgoing
 from ackwire.testing.conformance import Probe
+from ackwire_nats.consumer import PullConsumer
 
 
 def test_a_header_named_status_is_only_a_header(rig):
@@ -53,6 +55,27 @@ def test_requests_are_made_again_when_they_expire(rig):
         probe.until(lambda: requests.pending_msgs >= 3, "three requests")
         rig.publish(b"a")
         probe.until_ended(1)
+    assert probe.errors == []
+
+
+@pytest.mark.rigs("nats-pull")
+def test_a_request_that_expires_while_acks_are_sent_is_made_again(rig, monkeypatch):
+    send = PullConsumer._send
+
+    async def send_until_it_has_expired(consumer):
+        await send(consumer)
+        while consumer._asked and not consumer._arrived and not consumer._stopped:
+            await asyncio.sleep(0.01)
+
+    monkeypatch.setattr(PullConsumer, "_send", send_until_it_has_expired)
+    # No idle poll ends by itself, so a missed request would never be made up for.
+    monkeypatch.setattr("ackwire.runtime.driver._IDLE_SECONDS", 3600)
+    rig.add_consumer(max_expires=10**8, ack_wait=3600 * 10**9)
+    with Probe(rig) as probe:
+        probe.until_connected()
+        subject = f"$JS.API.CONSUMER.MSG.NEXT.{rig.source}.{rig.group}"
+        requests = rig.call(lambda client: client.subscribe(subject))
+        probe.until(lambda: requests.pending_msgs >= 3, "three requests")
     assert probe.errors == []
 
 
