@@ -27,10 +27,25 @@ from tests.rigs.nats import NatsServer
 from tests.rigs.queue import PostgresServer
 from tests.rigs.rabbitmq import RabbitServer
 from tests.rigs.redis import RedisServer
-from tests.rigs.server import HOST
+from tests.rigs.server import HOST, Child
 
 CHUNK = 1000
 _numbers = count(1)
+
+
+class Listener:
+    """Counts the lines of a broker's own subscriber command, where the broker keeps no count."""
+
+    def __init__(self, resources, command, lines_before=0):
+        path = Path(resources.enter_context(tempfile.TemporaryDirectory())) / "heard"
+        with path.open("wb") as output:
+            resources.callback(Child(command, stdout=output).end)
+        self._heard = resources.enter_context(path.open("rb"))
+        self._count = -lines_before
+
+    def count(self):
+        self._count += self._heard.read().count(b"\n")
+        return self._count
 
 
 class Broker:
@@ -47,6 +62,7 @@ class Broker:
         self.created = []
         self.deep = {}
         """By depth: the name of a backlog that outlasts its case, and how many it lacks."""
+        self.listeners = {}
         self.resources = ExitStack()
 
     def url(self, name):
@@ -65,6 +81,10 @@ class Broker:
 
     def create(self, name, contender):
         pass
+
+    def outlet(self, contender):
+        """A new destination that `stored` can count."""
+        return self.destinations(1, contender)[0]
 
     def listened_to(self, name):
         """False while a message published now would be dropped."""
@@ -92,7 +112,8 @@ class Broker:
         return 0
 
     def stored(self, name):
-        """Messages in a destination that nobody reads; None if the broker keeps none."""
+        """Messages in a destination that no contender reads; None if nothing counts them."""
+        return self.listeners[name].count() if name in self.listeners else None
 
     def delete(self, name):
         pass
@@ -280,6 +301,13 @@ class Mqtt(Broker):
                 visit.wait()
         return names
 
+    def outlet(self, contender):
+        name = super().outlet(contender)
+        # It resumes the session that `destinations` made, so it misses nothing.
+        command = f"mosquitto_sub -h {HOST} -p {self.server.port} -c -i {name} -t {name} -F %l"
+        self.listeners[name] = Listener(self.resources, [*command.split(), "-q", 1, "--nodelay"])
+        return name
+
     def _put(self, name, messages):
         for body, headers in messages:
             properties = headers and Properties(PacketTypes.PUBLISH)
@@ -312,6 +340,14 @@ class PubSub(Broker):
 
     def listened_to(self, name):
         return self._client.pubsub_numsub(name)[0][1]
+
+    def outlet(self, contender):
+        name = super().outlet(contender)
+        if not self.stores:
+            command = f"redis-cli -h {HOST} -p {self.server.port} --csv subscribe {name}"
+            self.listeners[name] = listener = Listener(self.resources, command.split(), 1)
+            wait_until(lambda: listener.count() >= 0, "redis-cli to subscribe")
+        return name
 
     def _put(self, name, messages):
         with self._client.pipeline(transaction=False) as commands:

@@ -49,7 +49,7 @@ class Entrant:
     def __init__(self, contender, broker, case, sources=None):
         self.contender, self.broker, self.case = contender, broker, case
         self.sources = sources or broker.destinations(case.subscribers, contender)
-        self.outlet = contender.handler == "Forward" and broker.destinations(1, contender)[0]
+        self.outlet = contender.handler == "Forward" and broker.outlet(contender)
         self.child = None
         self.expected = 0
         """Messages that it has been given, over all rounds."""

@@ -292,7 +292,7 @@ SUITES = {
             work="fail_sometimes",
             ours={"retry": {"delay": 0.0}},
         ),
-        wide("forward", STORING, handler="Forward"),
+        wide("forward", handler="Forward"),
     ],
     "publish": [
         publishing("one at a time", pipelined=False),
