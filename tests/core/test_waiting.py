@@ -120,9 +120,9 @@ def test_retries_go_on_where_state_dir_cannot_be_written(memory, tmp_path, caplo
 def test_the_file_keeps_a_full_window_and_tells_groups_apart(tmp_path):
     messages = [received(Outgoing("in", b"%d" % number)) for number in range(4096)]
     states = {one: RetryState(at, at + 1, time.time() + at) for at, one in enumerate(messages)}
-    RetryFile(tmp_path, "main", "group").save(states)
-    assert RetryFile(tmp_path, "main", "other").recall(messages) == {}
-    again = RetryFile(tmp_path, "main", "group")
+    RetryFile(tmp_path / "retries", "main", "group").save(states)
+    assert RetryFile(tmp_path / "retries", "main", "other").recall(messages) == {}
+    again = RetryFile(tmp_path / "retries", "main", "group")
     assert again.recall(messages) == states
     again.forget(messages[1:])
     assert list(again.recall(messages)) == messages[:1]

@@ -179,7 +179,8 @@ def _run_all(rig_type, server, given):
     if rig_type.server_type is RabbitServer:
         scenarios["consumer_timeout"] = outlasts_consumer_timeout
     run = partial(_run, rig_type, server)
-    at_once = 1 if rig_type.plugin() == "kafka" else len(scenarios)  # Its rigs share a port.
+    # Kafka's rigs share a port, and those of SQS an environment variable.
+    at_once = 1 if rig_type.plugin() in ("kafka", "sqs") else len(scenarios)
     with ThreadPoolExecutor(at_once) as pool:
         passed = [] if given.only_many else list(pool.map(run, scenarios, scenarios.values()))
     if given.messages:
@@ -189,8 +190,6 @@ def _run_all(rig_type, server, given):
 
 def main(arguments=None):
     rigs = {rig.name: rig for rig in all_rigs() if rig.can("acknowledges") and rig.can("stores")}
-    # SQS counts deliveries and not calls, so a restart there can use up an attempt.
-    rigs = {name: rig for name, rig in rigs.items() if rig.plugin() != "sqs"}
     parser = argparse.ArgumentParser(prog="python -m tests.soak waiting", description=__doc__)
     parser.add_argument("--rig", choices=rigs, nargs="+", default=["rabbitmq-classic"])
     parser.add_argument("--messages", type=int, default=100_000, help="default: 100000; 0 skips")

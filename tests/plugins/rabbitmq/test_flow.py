@@ -41,6 +41,19 @@ def test_100_000_messages_from_pika_are_handled_by_the_command(rig, run, tmp_pat
     rig.expect_held(0)
 
 
+@classic
+def test_an_ack_does_not_gather_while_the_server_waits_for_it(rig, monkeypatch):
+    """With no backlog the limit stays at one, so each message waits for the last one's ack."""
+    monkeypatch.setattr("ackwire.runtime.driver._BUSY_SECONDS", 3600)
+    monkeypatch.setattr("ackwire_rabbitmq.source.RECHECK_SECONDS", 3600)
+    with Probe(rig) as probe:
+        for number in range(1, 30):
+            rig.publish(number)
+            probe.until_ended(number)
+    assert numbers(probe) == list(range(1, 30))
+    rig.expect_held(0)
+
+
 def test_the_limit_grows_with_the_window_and_order_holds(rig):
     """In manual mode the window grows as long as the handler is starved."""
     with Probe(rig, *range(1500), ack="manual") as probe:

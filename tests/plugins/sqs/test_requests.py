@@ -148,6 +148,23 @@ def test_a_long_retry_waits_in_the_queue_and_counts_on_in_another_process(standa
     standard.expect_held(0)
 
 
+def test_a_delivery_that_did_not_fail_uses_no_attempt(standard):
+    standard.publish("x")
+    url = standard.server.queue_url(standard.source)
+    for _ in range(3):  # As other replicas would that are stopping.
+        assert standard.sqs.receive_message(QueueUrl=url, VisibilityTimeout=0)["Messages"]
+
+    def refuse_twice_then_fail(message):
+        assert message.meta["receive_count"] < 6
+        message.nack(delay=1)
+
+    with Probe(standard, act=refuse_twice_then_fail, retry={"delays": [600]}) as probe:
+        probe.until(lambda: probe.status.failed, "the failure")
+        assert (probe.status.retries, probe.status.dead_letters) == (1, 0)
+    assert [message.attempt for message in probe.calls] == [1, 1, 1]
+    standard.expect_held(1)
+
+
 def test_dead_letters_are_kept_for_as_long_as_sqs_allows_and_looking_hides_none(standard, front):
     dead = standard.dead_letter_destination()
     with Probe(standard, act=lambda message: message.term()) as probe:

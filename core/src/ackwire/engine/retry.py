@@ -244,7 +244,7 @@ class RetryPolicy:
             if action.delay:
                 self._waits.save(message, now + delay, calls=failures)
             message._state = DELAY_REQUEUE[message._state]
-            at_once = replace(action, delay=0.0)
+            at_once = replace(action, delay=0.0, failures=failures)
             self._timers.set(now + delay, message, lambda: self._ledger.give_back(message, at_once))
 
     def discard(self, message: Message, action: Action) -> None:

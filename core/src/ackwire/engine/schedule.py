@@ -29,6 +29,13 @@ class RetrySettings:
             return self.delays[min(failures, len(self.delays)) - 1]
         return self.backoff(failures)
 
+    def least_after(self, failures: int) -> float:
+        """The least that `after` can give."""
+        if self.delays:
+            return self.after(failures)
+        doubled = self.delay * 2.0 ** min(failures - 1, 64)
+        return min(doubled, max(self.delay, self.max_delay) * (1 - JITTER))
+
     def backoff(self, repeats: int) -> float:
         return backoff(repeats, self.delay, max(self.delay, self.max_delay))
 

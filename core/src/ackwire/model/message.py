@@ -112,8 +112,13 @@ class Message:
 
     @property
     def delivery_count(self) -> int:
-        """Deliveries so far, this one included. See `delivery_limit` and `retry_state`."""
+        """Deliveries so far, this one included. See `delivery_limit` and `stores_failures`."""
         return 1
+
+    @property
+    def first_delivered_at(self) -> float | None:
+        """As Unix time, if the broker says."""
+        return None
 
     # What every message has.
 

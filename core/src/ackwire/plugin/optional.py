@@ -93,10 +93,12 @@ class BlockingPoll(Protocol):
 
 
 class AckBatching(Protocol):
-    """For a broker that charges for each request, or answers it slowly. For `ANY_ORDER` streams."""
+    """For a broker on which it matters how long acks gather. For `ANY_ORDER` streams."""
 
+    awaits_answers: bool = False
+    """True while the broker sends nothing more until it gets an answer. None gathers then."""
     ack_batch: int = 1
-    """`ack` gets a multiple of this many, unless they have waited for `ack_delay`."""
+    """Where each request costs: `ack` gets a multiple of this many, or waits for `ack_delay`."""
     ack_delay: float = 1.0
     """Seconds. They wait less if the lease is short, and not at all for `confirm` or at a stop."""
 

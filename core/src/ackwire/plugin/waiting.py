@@ -35,6 +35,9 @@ class RetryKeeping(Protocol):
 
     flags_redelivery: bool = True
     """Whether every message that comes again has `redelivered`. Only those are looked up."""
+    stores_failures: bool = False
+    """For `delayed` waits: whether `retry_state` gives `Action.failures` back. If not, the core
+    works them out from `Message.delivery_count` and `Message.first_delivered_at`."""
     delays_freely: bool = True
     """False if a message that the broker delays takes room from others, or uses up a limit."""
     look_interval: float = 5.0
@@ -45,10 +48,7 @@ class RetryKeeping(Protocol):
         return
 
     def retry_state(self, message: Message) -> RetryState | None:
-        """What `save_retries` or `Action.failures` stored about a redelivered message.
-
-        If a broker whose waits are `delayed` gives None, each earlier delivery counts as a failure.
-        """
+        """What `save_retries` or `Action.failures` stored about a redelivered message."""
         return None
 
     def has_destination(self, name: str) -> bool | None:

@@ -18,6 +18,7 @@ from ackwire.errors import BrokerError, ConnectionLost
 from ackwire.model.message import Message
 from ackwire.model.retries import RetryState
 from ackwire.model.stream import Acks
+from ackwire.model.verbs import Action
 from ackwire.plugin.broker import Broker
 from ackwire.plugin.consumer import Consumer
 from ackwire.plugin.forks import close_in_forks
@@ -46,6 +47,10 @@ class Retries(Protocol):
     def look(self, consumer: Consumer, now: float) -> None: ...
 
     def apply(self, changes: RetryChanges, consumer: Consumer | None) -> None: ...
+
+    def note_action(
+        self, consumer: Consumer, action: Action, messages: Sequence[Message]
+    ) -> None: ...
 
     def confirm(self, consumer: Consumer, messages: Sequence[Message], timeout: float) -> None: ...
 
@@ -146,7 +151,7 @@ class Driver:
             self.turned_at = now = time.monotonic()
             if consumer.lease:
                 timeout = min(timeout, self._renew_leases(consumer, consumer.lease, now))
-            self.link.admit(consumer.poll(0, timeout))
+            self._admit(consumer, consumer.poll(0, timeout))
             self.send_answers(consumer)
         self._withheld.send_due(consumer, math.inf)
 
@@ -195,7 +200,8 @@ class Driver:
             if closing:
                 return
             gathers = self._commit_if_due(consumer)
-            may_sleep = self.send_answers(consumer, may_sleep=not (arrived or gathers))
+            gathers = gathers or bool(arrived and not consumer.awaits_answers)
+            may_sleep = self.send_answers(consumer, may_sleep=not gathers)
             self.turned_at = now = time.monotonic()
             timeout = _IDLE_SECONDS if may_sleep else _BUSY_SECONDS
             if may_sleep and self._transactions:  # A call may have ended just before that.
@@ -259,6 +265,8 @@ class Driver:
             if due.retries and self._retries:
                 self._retries.apply(due.retries, consumer)
             for action, messages in due.actions.items():
+                if self._retries:
+                    self._retries.note_action(consumer, action, messages)
                 withheld.apply(consumer, action, messages, stopping)
             for messages, contiguous in due.acks:
                 withheld.ack(consumer, messages, contiguous, now)

@@ -7,7 +7,6 @@ are recalled when it is delivered again. This is also where the engine's clock m
 import math
 import time
 from collections.abc import Mapping, Sequence
-from operator import attrgetter
 
 from ackwire.config.plan import Plan
 from ackwire.engine import RetryChanges
@@ -15,8 +14,10 @@ from ackwire.errors import describe
 from ackwire.model.delivery import Responder
 from ackwire.model.message import Message
 from ackwire.model.retries import RetryState
+from ackwire.model.verbs import Action, Effect
 from ackwire.plugin.consumer import Consumer
 from ackwire.plugin.optional import Depth
+from ackwire.runtime.delivery_counts import DeliveryCounts
 from ackwire.runtime.dispatcher import Dispatcher
 from ackwire.runtime.hooks import Hooks
 from ackwire.runtime.parking.format import Returned
@@ -25,7 +26,6 @@ from ackwire.runtime.retry_file import RetryFile
 
 _RETURNING_SECONDS = 600.0
 """After a start or its due time, a broker has delivered a waiting message again within this."""
-_redelivered = attrgetter("redelivered")
 
 
 def _wall_clock_lead() -> float:
@@ -51,8 +51,10 @@ class Retries:
         self._began = time.time()
         self._responder = responder
         self._process_number = process_number
-        self._counts_deliveries = plan.waiting.settings.hands_back
-        self._file = RetryFile(plan.state_dir, plan.name, plan.subscription.group)
+        folder, group, schedule = plan.state_dir, plan.subscription.group, plan.waiting.settings
+        self._hands_back = schedule.hands_back
+        self._deliveries = DeliveryCounts(folder, plan.name, group, schedule)
+        self._file = RetryFile(folder / "retries", plan.name, group)
         self._tiers = plan.parking and Tiers(plan, plan.parking, dispatcher, hooks, self._admit)
 
     # For the driver
@@ -77,6 +79,13 @@ class Retries:
         if ours and consumer:
             consumer.save_retries(ours)
 
+    def note_action(self, consumer: Consumer, action: Action, messages: Sequence[Message]) -> None:
+        if action.effect is Effect.REQUEUE and self._counts_deliveries(consumer):
+            self._deliveries.refused(messages, action.failures, action.delay)
+
+    def _counts_deliveries(self, consumer: Consumer) -> bool:
+        return self._hands_back and not consumer.stores_failures
+
     def confirm(self, consumer: Consumer, messages: Sequence[Message], timeout: float) -> None:
         """`Consumer.confirm`, for messages among which there may be parked copies."""
         if self._tiers and self._tiers.first:
@@ -89,16 +98,14 @@ class Retries:
 
     def recall(self, consumer: Consumer, arrived: Sequence[Message]) -> dict[Message, RetryState]:
         trusts_the_flag = consumer.flags_redelivery or not self._may_come_again()
-        again = list(filter(_redelivered, arrived)) if trusts_the_flag else arrived
-        if not again:
-            return {}
-        known = {}
-        for message in again:
-            if state := consumer.retry_state(message):
-                known[message] = state
-            elif self._counts_deliveries:
-                known[message] = RetryState(earlier := message.delivery_count - 1, earlier)
-        return self._with_the_file(again, known)
+        again = [one for one in arrived if one.redelivered] if trusts_the_flag else arrived
+        if self._counts_deliveries(consumer):
+            longest_fetch = consumer.fetcher.longest if consumer.fetcher else 0.0
+            failures = self._deliveries.arrived(arrived, longest_fetch)
+            known = {one: RetryState(failures[one], failures[one]) for one in again}
+        else:
+            known = {one: state for one in again if (state := consumer.retry_state(one))}
+        return self._with_the_file(again, known) if again else {}
 
     def _may_come_again(self) -> bool:
         """Whether a saved message may be among the arrivals. Looking each one up takes time."""

@@ -33,8 +33,8 @@ _STALE_SECONDS = 30 * 86400
 
 
 class RetryFile:
-    def __init__(self, folder: Path, subscriber: str, group: str) -> None:
-        self._path = folder / "retries"
+    def __init__(self, path: Path, subscriber: str, group: str) -> None:
+        self._path = path
         self._subscriber, self._group = subscriber, group
         self._table: mmap.mmap | None = None
         self._scanned_for = self._scan_at = self._latest_due = 0.0

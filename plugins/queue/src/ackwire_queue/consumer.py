@@ -40,6 +40,7 @@ class _Refused(Exception):
 
 class QueueConsumer(Consumer):
     longest_delay = float(2**31)
+    stores_failures = True
 
     def __init__(
         self,

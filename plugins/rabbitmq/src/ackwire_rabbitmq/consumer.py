@@ -63,6 +63,7 @@ class RabbitConsumer(Consumer):
         else:
             self._hold_back(timeout)
         arrived = _interleaved([source.take() for source in self._sources])
+        self.awaits_answers = any(source.is_at_a_low_limit for source in self._sources)
         self.ready = self.ready or all(source.ready for source in self._sources)
         return arrived
 

@@ -14,7 +14,7 @@ from ackwire_rabbitmq.options import RabbitOptions
 from ackwire_rabbitmq.resizer import RECHECK_SECONDS, PrefetchResizer
 from ackwire_rabbitmq.session import Session
 
-_MOST_PREFETCH = 65535
+_LOW_PREFETCH, _MOST_PREFETCH = 16, 65535
 _NOTHING_ON_ITS_WAY_SECONDS = 0.5
 
 
@@ -63,6 +63,11 @@ class Source:
     @property
     def is_closed(self) -> bool:
         return self._channel.is_closed
+
+    @property
+    def is_at_a_low_limit(self) -> bool:
+        """The limit rises only with a backlog, so requests that come in turn leave it at 1."""
+        return _LOW_PREFETCH > self.unsettled >= self.resizer.prefetch
 
     def has_news(self) -> bool:
         """Whether `take` has something to return or to raise."""

@@ -65,6 +65,10 @@ class SqsMessage(Message):
         return int(self._attributes.get("ApproximateReceiveCount", 1))
 
     @property
+    def first_delivered_at(self) -> float | None:
+        return int(self._attributes.get("ApproximateFirstReceiveTimestamp", 0)) / 1000 or None
+
+    @property
     def meta(self) -> Mapping[str, Any]:
         return {
             "receive_count": self.delivery_count,
