@@ -68,3 +68,11 @@ def test_several_loops_share_a_publisher_and_a_cancelled_call_costs_no_other(mem
         results = list(pool.map(lambda first: asyncio.run(main(publisher, first)), (0, 200, 400)))
     assert results == [[None] * 100] * 3
     assert sorted(n for n in map(int, memory.held()) if n % 2) == list(range(1, 600, 2))
+
+
+def test_a_copy_of_an_outgoing_has_every_field():
+    original = Outgoing("out", b"")
+    for name in Outgoing.__slots__:
+        setattr(original, name, name)
+    copy = original.copy_as(Outgoing)
+    assert tuple(getattr(copy, name) for name in Outgoing.__slots__) == Outgoing.__slots__

@@ -89,9 +89,8 @@ def _unencoded(ready: Outgoing) -> Unencoded:
         if value is not None and to_bytes(value) != data:
             problem = "was changed after the Outgoing was made; make it with outgoing()"
             raise PublishError(f"the body or key {problem}")
-    message = Unencoded(ready.destination, ready.value, key=ready.key_value)
-    for name in set(Outgoing.__slots__) - {"body", "key"}:
-        setattr(message, name, getattr(ready, name))
+    message = ready.copy_as(Unencoded)
+    message.is_encoded, message.topic = False, ready.destination
     return message
 
 

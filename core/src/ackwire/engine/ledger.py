@@ -22,8 +22,6 @@ RELEASE = Action(Effect.RELEASE)
 arrival = attrgetter("_seq")
 _ACK = dict(ACK)
 _ORDERED = (Acks.IN_ORDER, Acks.POSITION)
-_body = attrgetter("body")
-_stream = attrgetter("stream")
 
 
 @dataclass(slots=True)
@@ -69,7 +67,7 @@ class Ledger:
 
     def admit(self, messages: Sequence[Message], now: float, responder: Responder[Message]) -> int:
         """Record one fetch, and return its size in bytes."""
-        seq = self._arrivals
+        seq, size = self._arrivals, 0
         fetch = Fetch(seq, seq + len(messages) - 1, now, responder)
         for message in messages:
             stream = message.stream
@@ -80,7 +78,7 @@ class Ledger:
             message._fetch = fetch
             stream._held[message] = False
             seq += 1
-        size = sum(map(len, map(_body, messages)))
+            size += len(message.body)
         self._arrivals = seq
         self.count += len(messages)
         self.bytes += size
@@ -149,7 +147,7 @@ class Ledger:
         for messages in due.actions.values():
             self._forget(messages)
         acked, self.acked, self.actions = self.acked, [], []
-        for stream in dict.fromkeys(map(_stream, acked)):
+        for stream in {message.stream: None for message in acked}:
             held = stream._held
             run = list(takewhile(held.__getitem__, held))
             self._forget(run)
@@ -206,4 +204,4 @@ class Ledger:
 
     def _subtract(self, messages: Sequence[Message]) -> None:
         self.count -= len(messages)
-        self.bytes = self.bytes - sum(map(len, map(_body, messages))) if self.count else 0
+        self.bytes = self.bytes - sum([len(one.body) for one in messages]) if self.count else 0

@@ -3,7 +3,6 @@
 import contextlib
 import os
 from collections.abc import Sequence
-from operator import attrgetter
 from typing import Any
 
 from ackwire.errors import ConnectionLost, HungUp, PublishError, as_broker_error
@@ -20,7 +19,6 @@ _SMALL_BYTES = 2**14
 # No broker's size limit is lower.
 _NEVER_TOO_LARGE = 2**10
 _HANG_UPS_OF_AN_OUTAGE = 10
-_has_properties, _has_keywords = attrgetter("properties"), attrgetter("keywords")
 
 
 def _start_over() -> Failures:
@@ -46,13 +44,14 @@ class ProducerConnection:
         """A size that the broker is known to take."""
 
     def send(self, messages: Sequence[Outgoing]) -> Failures:
-        if any(map(_has_keywords, messages)):
+        with_extras = [message for message in messages if message.keywords or message.properties]
+        if any(message.keywords for message in with_extras):
             refusals = (refusal_of(message, self._broker) for message in messages)
             if refused := {at: error for at, error in enumerate(refusals) if error}:
                 places = [at for at in range(len(messages)) if at not in refused]
                 failures = self.send([messages[at] for at in places]) if places else {}
                 return refused | {places[at]: error for at, error in failures.items()}
-        if any(map(_has_properties, messages)):
+        if with_extras:
             messages = [*map(self._fitted, messages)]
         try:
             return self._send(messages)

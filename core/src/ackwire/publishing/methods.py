@@ -3,7 +3,6 @@
 import asyncio
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
-from operator import attrgetter
 from typing import Any, Unpack
 
 from ackwire.codecs.decoder import PLAIN, Decoder, cached_parser
@@ -17,7 +16,6 @@ from ackwire.publishing.requests import Requests
 REQUEST_SECONDS = 30.0
 _CHUNK_MESSAGES = 2000
 _CHUNK_BYTES = 16 * 2**20
-_body = attrgetter("body")
 
 
 class Publishing(ABC):
@@ -113,11 +111,6 @@ class Publishing(ABC):
 
 
 def chunks(messages: Iterable[Outgoing]) -> Iterator[list[Outgoing]]:
-    # Emitted outputs come as a list, and slicing it saves a Python step for each of them.
-    if type(messages) is list and sum(map(len, map(_body, messages))) < _CHUNK_BYTES:
-        for start in range(0, len(messages), _CHUNK_MESSAGES):
-            yield messages[start : start + _CHUNK_MESSAGES]
-        return
     chunk: list[Outgoing] = []
     size = 0
     for message in messages:

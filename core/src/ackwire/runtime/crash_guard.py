@@ -84,7 +84,7 @@ class CrashGuard:
         return int.from_bytes(mark[:4]) % _SLOTS * _SLOT.size, mark
 
     def deaths(self, marks: Mapping[Message, Mark]) -> dict[Message, int]:
-        """The crash_guard among them, each with the deaths that count against it."""
+        """The suspects among them, each with the deaths that count against it."""
         slots = {one: _SLOT.unpack_from(self._slots, at) for one, (at, _) in marks.items()}
         return {
             message: deaths

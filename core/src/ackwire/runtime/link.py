@@ -3,7 +3,6 @@
 import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from concurrent.futures import Future
-from operator import attrgetter
 
 from ackwire.errors import Permanent, VerbFailed, describe
 from ackwire.model.delivery import Responder
@@ -20,7 +19,6 @@ Report = Callable[[Exception, Message | None], None]
 _HANDOVER_SECONDS = 0.00001
 """Lets a worker start, so that a lone message's call does not wait for the driver's next turn."""
 _DRAIN_STEP_SECONDS = 0.002
-_body = attrgetter("body")
 
 
 class RuntimeLink:
@@ -55,11 +53,10 @@ class RuntimeLink:
         if not messages:
             return
         limit = self._max_message_bytes
-        if max(map(len, map(_body, messages))) > limit:
-            for message in messages:
-                if len(message.body) > limit:
-                    reason = f"{len(message.body)} bytes is more than max_message_bytes ({limit})"
-                    self.dismiss(message, Permanent(reason))
+        for message in messages:
+            if len(message.body) > limit:
+                reason = f"{len(message.body)} bytes is more than max_message_bytes ({limit})"
+                self.dismiss(message, Permanent(reason))
         if not (self._dismissed or self._postponed or resumed):
             if self._dispatcher.admit(messages, self._responder) and len(messages) == 1:
                 time.sleep(_HANDOVER_SECONDS)

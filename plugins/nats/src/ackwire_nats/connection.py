@@ -55,6 +55,7 @@ class Connection:
         """Called if the client stops reading, as it does at a subject that is not UTF-8."""
         self._cause: Exception | None = None
         self._waiter: asyncio.Future[None] | None = None
+        self._watched: int | None = None
         with closed_on_error(self.close):
             self.run(self._connect(url, name))
 
@@ -125,14 +126,21 @@ class Connection:
         self.check()
         self._waiter = self.loop.create_future()
         timer = self.loop.call_later(timeout, self.wake)
-        if doorbell:
-            self.loop.add_reader(doorbell.fileno(), self.wake)
+        self._watch(doorbell)
         try:
             await self._waiter
         finally:
             timer.cancel()
-            if doorbell:
-                self.loop.remove_reader(doorbell.fileno())
+
+    def _watch(self, doorbell: Doorbell | None) -> None:
+        """It stays watched between waits, because changing that costs more than a publish."""
+        descriptor = doorbell.fileno() if doorbell else None
+        if descriptor != self._watched:
+            if self._watched is not None:
+                self.loop.remove_reader(self._watched)
+            if descriptor is not None:
+                self.loop.add_reader(descriptor, self.wake)
+            self._watched = descriptor
 
     def wake(self, *_: object) -> None:
         if self._waiter is not None:
@@ -233,6 +241,7 @@ class Connection:
         self.loop.close()
 
     async def _close(self) -> None:
+        self._watch(None)
         with contextlib.suppress(errors.Error, OSError):
             await asyncio.wait_for(self.client.close(), _CLOSE_SECONDS)
         tasks = asyncio.all_tasks() - {asyncio.current_task()}
