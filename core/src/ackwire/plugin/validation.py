@@ -1,6 +1,7 @@
 """Checks a table with pydantic, and says what is wrong in one line."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TypeVar, get_args
 
@@ -14,8 +15,10 @@ T = TypeVar("T")
 
 def validated(kind: type[T], data: Any, where: str, folder: Path) -> T:
     """`where` is the table's dotted name in the file."""
+    # An extension's annotation may have no hash, and is checked only once anyway.
+    build: Callable[[Any], TypeAdapter[T]] = _adapter if isinstance(kind, type) else TypeAdapter
     try:
-        return TypeAdapter(kind).validate_python(data, context={"folder": folder})
+        return build(kind).validate_python(data, context={"folder": folder})
     except ValidationError as error:
         faults = [(_keys(fault["loc"], data, fault["type"]), fault) for fault in error.errors()]
     # A misspelt key also makes the right one missing; of a union's tries, the deepest is meant.
@@ -34,6 +37,14 @@ def validated(kind: type[T], data: Any, where: str, folder: Path) -> T:
         elif fault["type"] in ("string_too_short", "too_short"):
             problem = "must not be empty"
     raise ConfigError(f"{'.'.join([where, *keys])}: {problem}")
+
+
+@functools.lru_cache(maxsize=64)
+def _adapter(kind: Any) -> TypeAdapter[Any]:
+    """Building one takes milliseconds. It is built here, since threads may share it."""
+    adapter = TypeAdapter(kind)
+    adapter.rebuild()
+    return adapter
 
 
 def _keys(location: Sequence[str | int], data: Any, fault: str) -> list[str]:
