@@ -10,7 +10,7 @@ from tests.clusters.cluster import Cluster
 from tests.rigs.kafka import TIMEOUT, KafkaNode, new_cluster_id, read_to_end, topic_config
 from tests.rigs.server import HOST
 
-OFFSETS = "__consumer_offsets"
+OFFSETS, TRANSACTIONS = "__consumer_offsets", "__transaction_state"
 
 
 class Node(KafkaNode):
@@ -28,6 +28,7 @@ class Node(KafkaNode):
             "listeners": f"DIRECT://{HOST}:{self.port},CONTROLLER://{HOST}:{self.controller_port}",
             "listener.security.protocol.map": "DIRECT:PLAINTEXT,CONTROLLER:PLAINTEXT",
             "offsets.topic.num.partitions": 1,
+            "transaction.state.log.num.partitions": 1,
         }
         self.format(properties, self._cluster.id)
 
@@ -60,9 +61,12 @@ class KafkaCluster(Cluster):
         return {node.number: node for node in self.nodes}[self._partition(topic).leader]
 
     def create_source(self):
-        topic = NewTopic(self.source, 1, 3, config={"min.insync.replicas": "2"})
+        self.create(self.source)
+
+    def create(self, name):
+        topic = NewTopic(name, 1, 3, config={"min.insync.replicas": "2"})
         with self._running.client(AdminClient) as admin:
-            admin.create_topics([topic])[self.source].result(TIMEOUT)
+            admin.create_topics([topic])[name].result(TIMEOUT)
 
     @property
     def url(self):
@@ -72,11 +76,18 @@ class KafkaCluster(Cluster):
     def _dead(self):
         return f"{self.group}.dead"
 
+    @property
+    def output(self):
+        return f"{self.group}.out"
+
     def leader(self):
         return self._leader_of(self.source)
 
     def coordinator(self):
         return self._leader_of(OFFSETS)
+
+    def transaction_coordinator(self):
+        return self._leader_of(TRANSACTIONS)
 
     def connected(self, pid):
         """A consumer reads from the leader. The other node that it depends on is its group's."""
@@ -86,15 +97,16 @@ class KafkaCluster(Cluster):
         for node in self.nodes:
             with node.client(AdminClient) as admin:
                 topics = admin.list_topics(timeout=5).topics
-            ours = [self.source, *topics.keys() & {self._dead, OFFSETS}]
+            ours = [self.source, *topics.keys() & {self._dead, self.output, OFFSETS, TRANSACTIONS}]
             if any(len(topics[topic].partitions[0].isrs) < len(self.nodes) for topic in ours):
                 return False
         return True
 
     def dead_letters(self):
-        if not self._partition(self._dead):
-            return []
-        start = TopicPartition(self._dead, 0, OFFSET_BEGINNING)
+        return self.committed(self._dead) if self._partition(self._dead) else []
+
+    def committed(self, topic):
+        start = TopicPartition(topic, 0, OFFSET_BEGINNING)
         return [record.value() for record in read_to_end(self._running, [start])]
 
     def dead_letter_leader(self):

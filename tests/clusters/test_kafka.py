@@ -8,6 +8,7 @@ import pytest
 import ackwire
 from ackwire import Outgoing
 from tests.clusters.kafka_cluster import KafkaCluster
+from tests.clusters.load import Load
 from tests.clusters.scenarios import Scenarios
 
 
@@ -25,6 +26,31 @@ class TestKafka(Scenarios):
         with ackwire.serve({"subscribers": {"main": table}}):
             cluster.until(cluster.dead_letters, "the dead letter")
         assert cluster.dead_letter_replication() == (3, 2)
+
+    def test_exactly_once_holds_while_each_coordinator_dies_and_freezes(self, cluster):
+        cluster.create(cluster.output)
+        table = cluster.subscriber(exactly_once=True, forward={"destination": cluster.output})
+        with ackwire.serve({"subscribers": {"main": table}}) as app:
+
+            def until_flowing():
+                goal = app.status()["main"].emitted + 200
+                cluster.until(lambda: app.failed or app.status()["main"].emitted > goal, "outputs")
+                assert not app.failed
+
+            with Load(cluster) as load:
+                until_flowing()
+                for find in (cluster.transaction_coordinator, cluster.coordinator):
+                    cluster.until(find, "its node").kill()
+                    until_flowing()
+                    cluster.heal()
+                    with cluster.frozen(cluster.until(find, "its node")):
+                        until_flowing()
+                    cluster.heal()
+            assert load.crash is None
+            inputs = cluster.committed(cluster.source)
+            cluster.until(lambda: len(cluster.committed(cluster.output)) >= len(inputs), "the rest")
+        assert {body.encode() for body in load.confirmed} <= set(inputs)
+        assert cluster.committed(cluster.output) == cluster.committed(cluster.source)
 
     @pytest.mark.parametrize("survivor", ["the coordinator", "another"])
     def test_with_two_nodes_down_no_member_is_ready_and_nothing_is_refused(self, cluster, survivor):
