@@ -200,3 +200,21 @@ def test_outputs_reach_a_quorum_queue_in_order(rig):
     # Read only once, since a quorum queue takes messages back in another order.
     assert bodies(rig, out) == [b"%d" % number for number in range(500)]
     rig.expect_held(0)
+
+
+def test_fifty_subscribers_that_emit_need_only_one_more_connection(rig, monkeypatch):
+    monkeypatch.setattr("ackwire.publishing.sharing._SLOW_SECONDS", 60)
+    rig.create(results := rig.destination("results"))
+    sources = [rig.destination(f"in{number}") for number in range(50)]
+    for source in sources:
+        rig.create(source)
+    rig.send([Outgoing(source, source) for source in sources])
+
+    def on_message(message):
+        message.emit(results, message.body)
+
+    tables = {source: rig.subscriber(source=source, handler=on_message) for source in sources}
+    with ackwire.serve({"subscribers": tables}) as app:
+        wait_until(lambda: all(status.handled for status in app.status().values()), "the outputs")
+    assert len(rig.proxy.attempts) == 51
+    assert sorted(output.body.decode() for output in rig.read(results)) == sorted(sources)
