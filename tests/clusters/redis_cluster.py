@@ -199,6 +199,11 @@ class RedisCluster(_Redis):
 
     def replace_disk(self, node):
         living = [other for other in self.nodes if other is not node]
+        # Messages can flow through other shards while its replica has yet to take over.
+        self.until(
+            lambda: all(other.replication().get("master_port") != node.port for other in living),
+            "the failover",
+        )
         masters = [other for other in living if other.replication()["role"] == "master"]
         for other in living:
             for line in other.ask("CLUSTER", "NODES").splitlines():

@@ -122,14 +122,19 @@ def many_wait(rig, messages):
     assert len(subscriber.failures()) == messages
     with Probe(rig, retry=retry) as probe:
         probe.app.watch_backlog()
-        probe.until(lambda: probe.status.waiting, "the count after a restart")
+        # SQS cannot tell a message that waits from one that a process holds.
+        on_sqs = rig.plugin() == "sqs"
+
+        def count():
+            return probe.status.details.get("in_flight") if on_sqs else probe.status.waiting
+
+        probe.until(count, "the count after a restart")
         time.sleep(3)  # For the broker's own figure, which follows what was read first.
-        status = probe.status
+        waiting = count()
     assert not probe.calls
     figures = (
         f"{early >> 20} MiB at a fifth, {late >> 20} MiB at {messages:,}; a fresh message costs"
-        f" {alone} µs alone and {beside} µs beside them; after a restart {status.waiting:,} wait,"
-        f" the first for {status.next_due - time.time():.0f} s"
+        f" {alone} µs alone and {beside} µs beside them; after a restart {waiting:,} wait"
     )
     assert late - early < _MOST_GROWTH_BYTES and beside < 2 * alone, figures
     return figures
