@@ -6,12 +6,16 @@ import threading
 from collections import defaultdict
 
 import pytest
+from confluent_kafka import KafkaError
 
 from ackwire import Outgoing, open_broker
 from ackwire.broker import Depth
 from ackwire.testing import wait_until
 from ackwire.testing.conformance import Probe
+from ackwire_kafka.committer import Committer
 from ackwire_kafka.topic_monitor import TopicMonitor
+from ackwire_kafka.transactional_committer import TransactionalCommitter
+from ackwire_kafka.transactional_producer import Aborted
 
 KEYS = 60
 PROTOCOLS = {
@@ -213,3 +217,29 @@ def test_an_idle_member_is_ready_for_as_long_as_its_commits_are_answered(rig):
         assert (probe.status.reconnects, probe.errors) == (0, [])
         rig.proxy.restore()
         probe.until_connected()
+
+
+@pytest.mark.parametrize("exactly_once", [False, True])
+def test_a_member_that_the_group_has_dropped_unnoticed_joins_again(rig, monkeypatch, exactly_once):
+    """The client's own part is played here: it cannot be made to miss its drop on purpose."""
+    unknown, dropped = KafkaError(KafkaError.UNKNOWN_MEMBER_ID), set()
+    on_commit, send = Committer.on_commit, TransactionalCommitter._send
+
+    def answer(committer, error, entries):
+        dropped.update([] if dropped else [committer])
+        on_commit(committer, unknown if committer in dropped else error, entries)
+
+    def transact(committer, outputs, offsets):
+        dropped.update([] if dropped else [committer])
+        if committer in dropped:
+            raise Aborted(unknown)
+        return send(committer, outputs, offsets)
+
+    monkeypatch.setattr(Committer, "on_commit", answer)
+    monkeypatch.setattr(TransactionalCommitter, "_send", transact)
+    with Probe(rig, b"before", exactly_once=exactly_once, options={"timeout": 2}) as probe:
+        probe.until(lambda: probe.status.reconnects, "a new member")
+        rig.publish(b"after")
+        probe.until(lambda: b"after" in probe.bodies and probe.status.connected, "it to go on")
+        assert any("no longer knows this member" in text for _, text in probe.status.errors)
+    rig.expect_held(0)

@@ -10,7 +10,7 @@ from collections.abc import Collection, Iterable
 
 from confluent_kafka import Consumer, KafkaError, KafkaException, TopicPartition
 
-from ackwire.broker import BrokerError, BrokerRefused, Link
+from ackwire.broker import BrokerError, BrokerRefused, ConnectionLost, Link
 from ackwire_kafka.connection import MISSING, Connection, translate
 from ackwire_kafka.options import KafkaOptions
 from ackwire_kafka.reader import Reader
@@ -41,7 +41,7 @@ class Committer:
         self._unconfirmed: set[Partition] = set()
         self._error: int | None = None
         self._sent_at = self._quiet_since = time.monotonic()
-        self._unanswered_since = math.inf
+        self._unanswered_since = self._unknown_since = math.inf
 
     @property
     def is_answered(self) -> bool:
@@ -66,7 +66,7 @@ class Committer:
         self._changed.difference_update(partitions)
         self._unconfirmed.difference_update(partitions)
         if not self._readers:
-            self._unanswered_since = math.inf
+            self._unanswered_since = self._unknown_since = math.inf
 
     def commit_due(self, now: float) -> None:
         if now - self._sent_at < self._options.commit_interval:
@@ -140,9 +140,10 @@ class Committer:
             return
         previous, self._error = self._error, code
         if error is None or code in REBALANCING:
-            self._quiet_since, self._unanswered_since = time.monotonic(), math.inf
+            self._note_answer()
         if error is None:
             return
+        self._check_membership(error)
         self.changed(self._readers.keys() & map(partition_of, entries))
         if code == KafkaError.OFFSET_METADATA_TOO_LARGE:
             self._limit //= 2
@@ -153,3 +154,15 @@ class Committer:
                 self._connection.fail(failure)
             else:
                 self._link.report(BrokerError(str(failure)))
+
+    def _note_answer(self) -> None:
+        self._quiet_since = time.monotonic()
+        self._unanswered_since = self._unknown_since = math.inf
+
+    def _check_membership(self, refusal: KafkaError) -> None:
+        """After an outage, librdkafka may keep its partitions although the group has dropped it."""
+        if refusal.code() == KafkaError.UNKNOWN_MEMBER_ID and self._readers:
+            now = time.monotonic()
+            self._unknown_since = min(self._unknown_since, now)
+            if now - self._unknown_since > self._options.timeout:
+                self._connection.fail(ConnectionLost("the Kafka group no longer knows this member"))

@@ -148,7 +148,8 @@ class TransactionalCommitter(Committer):
                 self._readers[partition].progress = commit.progress
                 self._recordings[partition].recorded = commit.recorded
             self.forget(list(self._changed))
-            self._error, self._quiet_since, self._unanswered_since = None, self._sent_at, math.inf
+            self._error = None
+            self._note_answer()
         return refused
 
     def _by_partition(self, inputs: Sequence[Message]) -> dict[Partition, list[Any]]:
@@ -193,8 +194,8 @@ class TransactionalCommitter(Committer):
             self._limit //= 2
         elif reason.code() not in REBALANCING:
             self._unanswered_since = min(self._unanswered_since, time.monotonic())
-            if (
-                reason.code() != previous
-            ):  # It is tried again, so each run of failures is told once.
+            self._check_membership(reason)
+            # It is tried again, so each run of failures is told once.
+            if reason.code() != previous:
                 self._link.report(error)
         return error
