@@ -36,6 +36,7 @@ class DeliveryCounts:
                 unseen = message.delivery_count - 1 - record.calls - was_orphaned
                 failures[message] = self._failures(record.failures, unseen, now - record.due)
             else:
+                # Without that time, every delivery may have been a failure.
                 seconds = now - (message.first_delivered_at or 0.0)
                 failures[message] = self._failures(0, message.delivery_count - 1, seconds)
         self._file.save(
