@@ -108,7 +108,7 @@ class Outgoing:
         return outgoing
 
     def copy_as(self, kind: type[OutgoingT]) -> OutgoingT:
-        """A shallow copy. It is written out, since `copy.copy` takes ten times as long."""
+        """A shallow copy. It is written out, since `copy.copy` is slow with slots."""
         new = kind.__new__(kind)
         new.destination, new.role, new.origin = self.destination, self.role, self.origin
         new.body, new.value, new.is_null = self.body, self.value, self.is_null

@@ -96,7 +96,7 @@ class AckBatching(Protocol):
     """For a broker on which it matters how long acks gather. For `ANY_ORDER` streams."""
 
     awaits_answers: bool = False
-    """True while the broker sends nothing more until it gets an answer. None gathers then."""
+    """True while the broker sends nothing more without an answer, which then goes at once."""
     ack_batch: int = 1
     """Where each request costs: `ack` gets a multiple of this many, or waits for `ack_delay`."""
     ack_delay: float = 1.0
