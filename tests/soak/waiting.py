@@ -130,12 +130,15 @@ def many_wait(rig, messages):
 
         probe.until(count, "the count after a restart")
         time.sleep(3)  # For the broker's own figure, which follows what was read first.
-        waiting = count()
+        waiting, next_due = count(), probe.status.next_due
     assert not probe.calls
     figures = (
         f"{early >> 20} MiB at a fifth, {late >> 20} MiB at {messages:,}; a fresh message costs"
         f" {alone} µs alone and {beside} µs beside them; after a restart {waiting:,} wait"
     )
+    if not on_sqs:
+        assert next_due is not None, figures
+        figures += f", the first for {next_due - time.time():.0f} s"
     assert late - early < _MOST_GROWTH_BYTES and beside < 2 * alone, figures
     return figures
 
