@@ -133,7 +133,7 @@ class Connection:
             timer.cancel()
 
     def _watch(self, doorbell: Doorbell | None) -> None:
-        """It stays watched between waits, because changing that costs more than a publish."""
+        """It stays watched between waits, because adding and removing it takes system calls."""
         descriptor = doorbell.fileno() if doorbell else None
         if descriptor != self._watched:
             if self._watched is not None:

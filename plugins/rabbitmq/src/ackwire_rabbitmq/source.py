@@ -14,7 +14,9 @@ from ackwire_rabbitmq.options import RabbitOptions
 from ackwire_rabbitmq.resizer import RECHECK_SECONDS, PrefetchResizer
 from ackwire_rabbitmq.session import Session
 
-_LOW_PREFETCH, _MOST_PREFETCH = 16, 65535
+_MOST_PREFETCH = 65535
+# Below this, too few acks could gather to be worth their wait.
+_LOW_PREFETCH = 16
 _NOTHING_ON_ITS_WAY_SECONDS = 0.5
 
 
